@@ -59,8 +59,7 @@ most {MOST_INSTRUCTIONS} (*) |
 | scratch MB | the tile engine's packed copies and partial sums | |
 
 (*) In the 16-bit types and TF32, for dense layers with at least 32 channels and filters. No kernel may use local
-memory. A plan that gathers spends instructions, and reads parts of sectors, to save the pack's trip through DRAM. It
-often misses those two targets.
+memory.
 
 **Busy** says how well blocks fill their waves, and is not occupancy. A wave has as many places on each multiprocessor
 as registers, threads and shared memory allow, and the last wave counts in full. Launches are weighted by their

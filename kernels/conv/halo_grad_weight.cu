@@ -27,7 +27,8 @@ struct HaloReduction {
     u32 units;  // of one group
     u32 tile_units;  // of one block
     Halo gradient;  // its slots are the brick's cells
-    i64 gradient_steps[4];
+    i64 gradient_steps[4];  // IN_PLACE, in elements
+    i64 row_bytes;
     u32 partial_pitch;  // a row holds its units and taps, then its share of the bias gradient
 };
 
@@ -113,12 +114,12 @@ DEVICE void copy_rows(const HaloReduction& job, const Place& first, u32 round, u
     const u32 thread = fresh(threadIdx.x), row = thread % WARP / 8, chunk = (round * WARPS + thread / WARP) * 8 + thread % 8;
     if (chunk >= 2 * job.steps) return;
     const Position at(job.bricks, first, Cell(chunk * CHUNK, job.gradient.grid));
-    gradient += job.gradient.origin + share.group * job.gradient.group_bytes + (share.first_row + row) * job.gradient.channel_bytes;
+    gradient += job.gradient.origin + share.group * job.gradient.group_bytes + (share.first_row + row) * job.row_bytes;
     gradient += at.offset(job.gradient_steps) * sizeof(T);
     const int wanted = at.idle ? 0 : share.rows - row;
     unrolled<TILE_M / 4>([&](auto i) {
         copy_chunk<RowPlanes::at(4 * i, 0)>(target + RowPlanes::at(row, chunk), gradient, 4 * i < wanted ? CHUNK_BYTES : 0);
-        gradient = kept(gradient + 4 * job.gradient.channel_bytes);
+        gradient = kept(gradient + 4 * job.row_bytes);
     });
 }
 

@@ -300,17 +300,6 @@ def test_every_sound_tile_passes(device, precision, tile):
     assert checking._fault(request, planner.Plan("implicit-gemm", tile), device) is None
 
 
-@pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
-def test_a_fault_in_gathering_folded_taps_is_noticed(device, machine, pass_name):
-    from gpulayers.cuda.ops.conv import checking
-
-    request = support.request_of(support.problem_of((2, 3, 12, 16), (9, 3, 3, 3)), pass_name, "float16")
-    plan = next(plan for plan in support.narrowest_halo_plans(request, device) if plan.fold)
-    assert checking._fault(request, plan, device) is None
-    machine.damage(f"conv/{plan.tile.kernel}.cu", "first % FOLDED", "0")
-    assert "differs" in checking._fault(request, plan, device)
-
-
 @pytest.mark.parametrize(
     ("pass_name", "precision", "run", "chains"),
     [

@@ -24,10 +24,10 @@ from tests.support.reference import assert_close
 
 INTERLEAVING = Run(3, phases=2, first_phase=1)
 KINDS = [
-    *((False, Run(3), {"gathers": gathers}) for gathers in (False, True)),
+    (False, Run(3), {}),
     (False, INTERLEAVING, {}),
     (True, Run(), {}),
-    (True, Run(), {"gathers": True, "in_place": True}),
+    (True, Run(), {"in_place": True}),
 ]
 
 
@@ -44,8 +44,8 @@ def every_halo_tile():
     for (precision, kind), (reduces, run, way) in itertools.product(ARITHMETIC, KINDS):
         offered = tile_shapes.halo_tiles(reduces, kind, dtypes.resolve(support.dtype_of(precision)).itemsize, H100, run)
         last = {tile.warpgroups: tile for tile in offered}.values()
-        for tile in offered if kind == Math.HALF and way.get("gathers", run.phases > 1) else last:
-            is_quick = tile in last and (kind == Math.HALF or (kind == Math.SPLIT and way.get("gathers")))
+        for tile in offered if kind == Math.HALF and (way or not reduces) else last:
+            is_quick = tile in last and (kind == Math.HALF or (kind == Math.SPLIT and (way or run == Run(3))))
             tile = dataclasses.replace(tile, **way)
             name = f"{precision} {Plan('reduces' if reduces else 'correlates', tile).name}"
             yield pytest.param(precision, tile, id=name, marks=() if is_quick else pytest.mark.sweep)
@@ -89,7 +89,7 @@ def test_any_kernel_and_stride_match_a_plain_loop(device, precision, geometry, w
 
 
 @pytest.mark.parametrize("name", SPECIAL)
-@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("index", range(2))
 def test_special_geometries(device, name, index):
     compare("float16", SPECIAL[name], index=index)
 

@@ -75,7 +75,7 @@ def test_outputs_and_input_gradients_of_very_many_channels(device, pass_name, pr
 def test_the_totals_of_chains_have_a_place_for_each_block_within_the_workspace(device, halo):
     problem, workspace = support.problem_of((1, 2 * 130, 600), (2 * 3, 130, 32), groups=2), 330_000
     request = support.request_of(problem, "forward", "float16", workspace)
-    plan = narrowest(request, device, lambda tile: tile.chains and tile.halo == halo and not tile.gathers)
+    plan = narrowest(request, device, lambda tile: tile.chains and tile.halo == halo)
     (job,) = planner.jobs_of(request, plan, device)
     assert job.blocks(job.piece_shape, job.phases[0]) > 1
     assert job.part_count * job.piece_count > 1

@@ -26,8 +26,6 @@ _LEAST_SPECIALISED_FLOPS = 2**30
 # In shorter sums, the error of splitting float32 into TF32 halves would stand out against that of adding.
 # Those are done in float64 or, where that is slow, in float32 without tensor cores.
 _LEAST_SPLIT_TERMS = 192
-# What a gathering kernel has room for, in bricks.cuh.
-_MOST_FOLDS, _MOST_FOLDED_CHANNELS = 16, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Plan:
             return self.algorithm
         size = f"{tile.shape.rows}x{tile.shape.columns}" + ("" if tile.halo else f"x{tile.steps}")
         extras = {"halo": tile.halo, "phases2": tile.run.phases > 1, f"fold{self.fold}": self.fold}
-        extras |= {"gather": tile.gathers, "packed": self.arrives_packed, "wgmma": tile.warpgroups}
+        extras |= {"packed": self.arrives_packed, "wgmma": tile.warpgroups}
         return " ".join([self.algorithm, tile.math.name.lower(), size, *filter(extras.get, extras)])
 
     @property
@@ -188,22 +186,16 @@ def _halo_drafts(request: Request, device: Device, arrives_packed: bool) -> Iter
     for algorithm, product, fold in _formulations(request):
         if arrives_packed and fold == 3 and algorithm == "gemm":  # packed patches are not folded
             algorithm, fold = "implicit-gemm", 0
-        # Only taps along W are folded, and only for few channels.
-        may_fold = fold == 1 and len(product.phases) == 1 and not arrives_packed
-        may_fold &= 1 < product.most_taps[2] <= min(_MOST_FOLDS, _MOST_FOLDED_CHANNELS // product.channels)
-        if (may_fold or not fold) and (arrives_packed or algorithm != "gemm"):
-            ways.append((algorithm, product, fold, Run() if reduces else tile_products.unrolled_run(product, fold)))
+        if not fold and (arrives_packed or algorithm != "gemm"):
+            ways.append((algorithm, product, Run() if reduces else tile_products.unrolled_run(product)))
     if request.pass_name == "grad_input" and (run := tile_products.interleaving_run(problem.window)):
-        ways.append(("implicit-gemm", tile_products.grad_input(problem, True), 0, run))
-    for algorithm, product, fold, run in ways:
+        ways.append(("implicit-gemm", tile_products.grad_input(problem, True), run))
+    for algorithm, product, run in ways:
         for kind in _arithmetic(request, product, device):
-            chains, folds = _chains(request, kind, product, fold), product.most_taps[2] if fold else 1
             for tile in tile_shapes.halo_tiles(reduces, kind, itemsize, device, run):
-                for gathers in (
-                    [False] * (not fold) + [True] * (not arrives_packed) if _suits_rows(tile, product) else ()
-                ):
-                    way = dataclasses.replace(tile, chains=chains, gathers=gathers, folds=folds, in_place=in_place)
-                    yield Plan(algorithm, way, fold, usual=False, arrives_packed=arrives_packed)
+                if _suits_rows(tile, product):
+                    way = dataclasses.replace(tile, chains=_chains(request, kind, product, 0), in_place=in_place)
+                    yield Plan(algorithm, way, usual=False, arrives_packed=arrives_packed)
 
 
 def _suits_rows(tile: Tile, product: Product) -> bool:

@@ -51,8 +51,8 @@ def _correlating(tile: Tile, geometry: Geometry, channels: int, device: Device) 
         stages, filter_bytes = units * math.prod(brick.outer), brick.inner_taps * planes_bytes(rows)
         if _fits(tile, brick, filter_bytes + 2 * brick.plane_bytes):
             stored = rows * math.prod(brick.shape[:3]) * _in_sectors(brick.shape[3] * tile.run.phases * tile.itemsize)
-            copied = _unit_bytes(tile, geometry, brick, channels) + filter_bytes * (stages > 2)
-            cost = stage_cost(tile, device, brick.inner_taps, copied, stored / stages, brick.slots * tile.gathers)
+            copied = brick.slots * UNIT_BYTES + filter_bytes * (stages > 2)
+            cost = stage_cost(tile, device, brick.inner_taps, copied, stored / stages)
             yield brick, stages * cost, 1
 
 
@@ -68,26 +68,16 @@ def _reducing(tile: Tile, geometry: Geometry, channels: int, device: Device) -> 
     units = min(taken, ceil_div(channels, tile.unit))
     for shape in bricks.fullest(fitting):
         brick, positions, line_bytes = fitting[shape], math.prod(shape), shape[3] * tile.itemsize
-        line_bytes = _in_sectors(line_bytes) if tile.in_place or tile.gathers else line_bytes
-        copied = rows * math.prod(shape[:3]) * line_bytes + units * _unit_bytes(tile, geometry, brick, channels)
-        gathered = (units * brick.slots + (not tile.in_place) * rows // tile.unit * positions) * tile.gathers
+        line_bytes = _in_sectors(line_bytes) if tile.in_place else line_bytes
+        copied = rows * math.prod(shape[:3]) * line_bytes + units * brick.slots * UNIT_BYTES
         chained = 8 * rows * columns * positions / CHAIN_PRODUCTS
-        cost = stage_cost(tile, device, ceil_div(positions, tile.unit), copied, chained, gathered)
+        cost = stage_cost(tile, device, ceil_div(positions, tile.unit), copied, chained)
         yield brick, cost * (1.1 if shape[3] % GROUP else 1), taken  # a group that spans two lines meets in the banks
 
 
 def _fits(tile: Tile, brick: Brick, stage_bytes: int) -> bool:
     """Each buffer also holds half of the notes on the slots."""
     return stage_bytes + 4 * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
-
-
-def _unit_bytes(tile: Tile, geometry: Geometry, brick: Brick, channels: int) -> float:
-    """What one unit of the halo reads, in whole sectors."""
-    if not tile.gathers:
-        return brick.slots * UNIT_BYTES
-    line = brick.sides[3]
-    run_bytes = _in_sectors(line.width * line.step * tile.itemsize) + UNIT_BYTES * bool(geometry.axes[2].start)
-    return brick.slots / line.width * run_bytes * channels / ceil_div(channels, tile.unit)
 
 
 def _in_sectors(size: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -11,12 +10,8 @@ from . import brick_choice, bricks
 from .bricks import Brick
 from .structs import carry, cells, dense_steps, divisor, dot, wrapped
 from .tile_layout import Box, Job, Packed, Part
-from .tile_products import Axis, Phase
+from .tile_products import Phase
 from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, UNIT_BYTES, Math
-
-# What one layout of a Halo leaves to the other.
-_UNUSED: dict[str, Any] = {"unit_bytes": 0, "sample_bytes": 0, "channel_bytes": 0, "channels": 0}
-_UNUSED |= {"fold_starts": 2**32 - 1, "fold_offsets": ()}
 
 
 def correlation(job: Job, phase: Phase, part: Part, box: Box, extent: Sizes) -> dict[str, Any]:
@@ -59,9 +54,10 @@ def reduction(job: Job, part: Part, box: Box, splits: int) -> dict[str, Any]:
     rounds = ceil_div(max(brick.slots + 1, positions + 32, 8 * steps * tile.in_place), 32 * tile.warps)
     volume, *lines = dense_steps(product.target)
     gradient_steps = (product.groups * product.rows * volume, *lines)
-    if tile.in_place or tile.gathers:
-        layout = _channels_first(job, product.target, product.rows, part.groups, part.rows)
-        layout["origin"] += dot(box.first, gradient_steps) * tile.itemsize
+    row_bytes = volume * tile.itemsize
+    if tile.in_place:
+        origin = (part.groups.start * product.rows + part.rows.start) * volume + dot(box.first, gradient_steps)
+        layout = {"origin": origin * tile.itemsize, "group_bytes": product.rows * row_bytes, "unit_bytes": 0}
     else:
         rows = product.rows if job.arrives_packed else len(part.rows)
         layout = _packed(
@@ -86,6 +82,7 @@ def reduction(job: Job, part: Part, box: Box, splits: int) -> dict[str, Any]:
         "tile_units": brick.units,
         "gradient": gradient,
         "gradient_steps": gradient_steps,
+        "row_bytes": row_bytes,
     }
 
 
@@ -105,12 +102,7 @@ def _halo(job: Job, phase: Phase, part: Part, box: Box, packed: Packed, brick: B
         | {"width": divisor(side.width), "step": side.step, "dilation": axis.dilation, "size": size}
         for (axis, side, at, start, gathered), size in zip(along, packed.pitch, strict=True)
     ]
-    if job.tile.gathers:
-        layout = _channels_first(job, packed.pitch, job.product.channels, part.groups, range(job.product.channels))
-        layout |= _folding(job, phase[2], layout["channel_bytes"]) if job.tile.folds > 1 else {}
-    else:
-        layout = _packed(job, packed.unit_bytes, job.units, part.groups, 0)
-    return layout | {
+    return _packed(job, packed.unit_bytes, job.units, part.groups, 0) | {
         "grid": cells([side.slots for side in brick.sides[1:]]),
         "slots": brick.slots,
         "plane_bytes": brick.plane_bytes,
@@ -119,28 +111,7 @@ def _halo(job: Job, phase: Phase, part: Part, box: Box, packed: Packed, brick: B
     }
 
 
-def _folding(job: Job, line: Axis, channel_bytes: int) -> dict[str, Any]:
-    pairs = itertools.product(range(job.product.channels), range(line.taps))
-    return {
-        "channels": job.channels,
-        "fold_starts": sum(1 << bit for bit in range(0, 32, line.taps)),
-        "fold_offsets": [channel * channel_bytes + tap * line.dilation * job.tile.itemsize for channel, tap in pairs],
-    }
-
-
-def _channels_first(job: Job, size: Sizes, channels: int, groups: range, wanted: range) -> dict[str, Any]:
-    """Where the wanted channels of some groups lie in an array that has `channels` in each."""
-    channel_bytes = math.prod(size) * job.tile.itemsize
-    return _UNUSED | {
-        "origin": (groups.start * channels + wanted.start) * channel_bytes,
-        "group_bytes": channels * channel_bytes,
-        "sample_bytes": job.product.groups * channels * channel_bytes,
-        "channel_bytes": channel_bytes,
-        "channels": len(wanted),
-    }
-
-
 def _packed(job: Job, unit_bytes: int, units: int, groups: range, first_channel: int) -> dict[str, Any]:
     """A job's own copy holds only what it wants."""
     units_before = job.arrives_packed * (groups.start * units + first_channel // job.tile.unit)
-    return _UNUSED | {"origin": units_before * unit_bytes, "group_bytes": units * unit_bytes, "unit_bytes": unit_bytes}
+    return {"origin": units_before * unit_bytes, "group_bytes": units * unit_bytes, "unit_bytes": unit_bytes}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..devices import Device
 from .tile_shapes import UNIT_BYTES, Math, Tile
 
-# Of one block: waiting at a stage's barrier, and for a load.
-_BARRIER, _LATENCY = 40, 600
+# Of one block: waiting at a stage's barrier.
+_BARRIER = 40
 _SHARED_BYTES_PER_CLOCK = 128
 # Multiply-adds in a clock with Math.SINGLE: a warp shuffles 48 times, once a clock, for 16 x 16 x 8 of them.
 SHUFFLED_RATE = 2048 / 48
@@ -21,13 +21,10 @@ def memory_cost(device: Device, size: float) -> float:
     return size / (device.rates.memory * device.multiprocessors)
 
 
-def stage_cost(
-    tile: Tile, device: Device, steps: int, copied_bytes: float, other_bytes: float = 0, gathered: int = 0
-) -> float:
+def stage_cost(tile: Tile, device: Device, steps: int, copied_bytes: float, other_bytes: float = 0) -> float:
     """Of a block that has a multiprocessor to itself. A step is one unit of the reduction for the whole tile.
 
-    `copied_bytes` go from L2 into shared memory, and `other_bytes` pass through L2 alone. `gathered` units
-    pass through registers.
+    `copied_bytes` go from L2 into shared memory, and `other_bytes` pass through L2 alone.
     """
     (rows, columns, warps_m, warps_n), rates = tile.shape, device.rates
     products = steps * rows * columns * tile.unit
@@ -43,7 +40,4 @@ def stage_cost(
     if tile.warpgroups:  # four warps share what they read of the right side
         loaded = rows * columns // 64 + (columns if tile.reduces else rows * warps_n)
     shared = (steps * loaded * UNIT_BYTES + copied_bytes) / _SHARED_BYTES_PER_CLOCK
-    # A warp stands still while it gathers, and the others make up for about half of that.
-    waiting = gathered * _LATENCY / (32 * tile.warps * tile.resident)
-    busy = overlapped(tensor, shared, (copied_bytes + other_bytes) / rates.cache)
-    return max(busy, waiting) + waiting / 2 + _BARRIER
+    return overlapped(tensor, shared, (copied_bytes + other_bytes) / rates.cache) + _BARRIER

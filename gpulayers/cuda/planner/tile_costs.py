@@ -40,8 +40,6 @@ def job_cost(job: Job) -> float:
     # Gathering element by element is slower than the memory.
     packing = job.packs * LAUNCH + memory_cost(device, job.source_bytes * (2.5 if job.fold else 2))
     reading = groups * job.units * job.packed(shape).unit_bytes
-    if tile.gathers:
-        reading = reading * job.product.channels // (job.units * tile.unit)
     if tile.reduces:
         multiplying = split_reduction(job, job.tiles(groups, rows), shape)[1]
         piece = 2 * LAUNCH + overlapped(multiplying, memory_cost(device, reading + results))

@@ -125,7 +125,7 @@ class Job:
     @property
     def packs(self) -> bool:
         """If not, the whole batch is one piece."""
-        return not (self.arrives_packed or self.tile.gathers)
+        return not self.arrives_packed
 
     def packed(self, shape: Sizes) -> Packed:
         if not self.packs:

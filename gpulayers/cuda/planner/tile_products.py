@@ -146,9 +146,9 @@ def has_patches(window: Window) -> bool:
     return window.kernel == window.stride == window.extent and window.taps > 1 and not any(window.before) and within
 
 
-def unrolled_run(product: Product, fold: int) -> Run:
+def unrolled_run(product: Product) -> Run:
     """Taps of the last axis that has several in all phases."""
-    common = [math.gcd(*(axis.taps for axis in phases)) for phases in product.axes[: 3 - fold]]
+    common = [math.gcd(*(axis.taps for axis in phases)) for phases in product.axes]
     taps = next((taps for taps in reversed(common) if taps > 1), 1)
     return Run(next(length for length in range(_MOST_RUN, 0, -1) if taps % length == 0))
 

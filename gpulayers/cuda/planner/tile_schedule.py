@@ -70,7 +70,7 @@ def _correlation(job: Job, phase: Phase, part: Part, box: Box, extent: Sizes, fi
         correlation = _plain_correlation(job, phase, box, extent) | {"position_tiles": divisor(along)}
     correlation |= {"row_tiles": divisor(row_tiles), "rows": len(part.rows), "units": job.units}
     correlation |= {"filter_origin": filter_origin, **_target(job, phase, part, box, extent[1:])}
-    arrays = ("source" if tile.gathers else "packed", "filters", "result", "totals", *["moments"] * tile.halo)
+    arrays = ("packed", "filters", "result", "totals", *["moments"] * tile.halo)
     return Launch(tile.kernel, (len(part.groups) * row_tiles * along,), arrays, (correlation,), (32 * tile.warps,))
 
 
@@ -164,8 +164,7 @@ def _reduce(job: Job, part: Part) -> Iterator[Launch]:
             reduction = _plain_reduction(job, part, box, length) | _gradient_rows(job, part, box, in_place)
         reduction |= {"row_tiles": divisor(ceil_div(rows, tile.shape.rows)), "groups": divisor(groups)}
         reduction |= {"rows": rows, "units": job.units, "partial_pitch": pitch}
-        operands = "source" if tile.gathers else "packed", "gradient_copy" if copies else "gradient"
-        arrays = (*operands, "partials", "grad_bias")
+        arrays = ("packed", "gradient_copy" if copies else "gradient", "partials", "grad_bias")
         yield Launch(tile.kernel, (splits * tiles,), arrays, (reduction,), (32 * tile.warps,))
         partials = {"splits": splits, "all_rows": groups * rows, "pitch": pitch, "accumulate": index > 0}
         threads = filters["items"] * tile.unit * sum_bytes // CHUNK_BYTES + groups * rows

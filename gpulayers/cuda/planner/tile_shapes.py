@@ -117,8 +117,6 @@ class Tile:
     # Only the halo kernels have these.
     buffer_bytes: int = 0
     run: Run = Run()  # noqa: RUF009  (it is immutable)
-    gathers: bool = False  # whether it reads channels-first arrays, rather than packed ones
-    folds: int = 1  # taps along W that it gathers as channels
     in_place: bool = False  # whether the output gradient's lines are whole chunks, which it copies as they are
 
     @property
@@ -171,7 +169,6 @@ class Tile:
             **{"STEPS": self.steps, "STAGES": self.stages, "SHARED_BYTES": self.shared_bytes},
             **{"MATH": self.math, "RESIDENT": self.resident, "WARPGROUPS": self.warpgroups, "CHAINS": self.chains},
             **{"HALO": self.halo, "BUFFER_BYTES": self.buffer_bytes, "IN_PLACE": self.in_place},
-            **{"GATHERS": self.gathers, "FOLDS": self.folds},
             **{"RUN": run.taps, "PHASES": run.phases, "FIRST_PHASE": run.first_phase},
         }
 

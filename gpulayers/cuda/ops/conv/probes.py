@@ -41,7 +41,7 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
     """
     run, (rows, columns, _, _), depth = tile.run, tile.shape, (tile.stages + 1) * tile.steps
     taps, stride, width = run.taps if run.taps > 1 else 3, run.phases, 2 * _ALIGNED
-    kernel = (1, 2, taps) if tile.folds == 1 else (1, taps, tile.folds)  # a run is then along H
+    kernel = (1, 2, taps)
     # The padding decides which of two phases comes first.
     before = run.first_phase + taps - 1 if stride > 1 else (kernel[2] - 1) // 2
     pass_name = "grad_weight" if tile.reduces else "grad_input" if stride > 1 else "forward"
@@ -49,7 +49,6 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
     def problem(rows: int, channels: int, lines: int, width: int, planes: int = 1) -> ConvProblem:
         """`width` is that of the kernel's positions."""
         lines = max(lines, kernel[1])
-        channels = min(channels, 64 // tile.folds) if tile.folds > 1 else channels
         if pass_name == "grad_input":
             rows, channels = channels, rows
         window = (planes, lines, stride * width), (1, lines, width), (planes, *kernel[1:]), (1, 1, stride), (1, 1, 1)
@@ -61,7 +60,7 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
     else:
         channels = (2 if tile.halo else ceil_div(depth, 2 * taps)) * tile.unit + 1
         lines = columns * (tile.resident if tile.halo else 1) // width + 1
-    plan, odd = Plan("implicit-gemm", tile, fold=int(tile.folds > 1)), width if tile.in_place else width + 1
+    plan, odd = Plan("implicit-gemm", tile), width if tile.in_place else width + 1
     yield problem(rows - 1, channels, lines, width), pass_name, plan
     yield problem(3, 3, 3, odd), pass_name, plan
     if not tile.halo:
