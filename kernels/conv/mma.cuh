@@ -3,7 +3,7 @@
 // With g = lane / 4 and t = lane % 4, a thread holds part t of rows g and g + 8 of either operand. Its sum number
 // 4 j + 2 i + e belongs to row g + 8 i and column 8 j + 2 t + e.
 #pragma once
-#include "conv/tile.cuh"
+#include "conv/instructions.cuh"
 
 #define MATH_HALF 0  // float16 or bfloat16, summed in float32
 #define MATH_TF32 1  // float32 rounded to TF32
@@ -68,32 +68,6 @@ template <class Layout, int OFFSET, class Element> DEVICE void load_transposed(F
     } else {
         unrolled<2>([&](auto i) { load_shared<OFFSET + i * 2 * Layout::BYTES>(to.at[i], address); });
     }
-}
-
-#define MMA(SHAPE, TYPE) \
-    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE \
-        ".f32 " \
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};" \
-        : "=f"(sum[0]), "=f"(sum[1]), "=f"(sum[2]), "=f"(sum[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "f"(sum[0]), "f"(sum[1]), "f"(sum[2]), "f"(sum[3]))
-
-// 16 rows by 8 columns. The last argument only chooses the type.
-DEVICE void mma(float* sum, const u32* a, const u32* b, Half) { MMA("m16n8k16", "f16"); }
-DEVICE void mma(float* sum, const u32* a, const u32* b, BFloat16) { MMA("m16n8k16", "bf16"); }
-DEVICE void mma(float* sum, const u32* a, const u32* b, float) { MMA("m16n8k8", "tf32"); }
-
-DEVICE void mma(double* sum, const double* a, double b) {
-#if __CUDA_ARCH__ >= 900
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%8,%9,%10};"
-        : "=d"(sum[0]), "=d"(sum[1]), "=d"(sum[2]), "=d"(sum[3])
-        : "d"(a[0]), "d"(a[1]), "d"(b), "d"(sum[0]), "d"(sum[1]), "d"(sum[2]), "d"(sum[3]));
-#else
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-            : "+d"(sum[2 * i]), "+d"(sum[2 * i + 1])
-            : "d"(a[i]), "d"(b));
-#endif
 }
 
 DEVICE void add_keeping_loss(float& sum, float& lost, float term) {

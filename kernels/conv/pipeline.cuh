@@ -1,6 +1,6 @@
 // A ring of STAGES buffers in shared memory, filled by asynchronous copies while earlier ones are multiplied.
 #pragma once
-#include "conv/tile.cuh"
+#include "conv/instructions.cuh"
 
 // Shared memory holds a unit of ROWS rows as two planes of chunks. Any eight consecutive rows then cover all banks,
 // wherever they start, and the planes lie half the banks apart for threads that copy both halves of four rows.
@@ -9,18 +9,6 @@ template <int ROWS, int SKEW = 0> struct Planes {
     static constexpr int BYTES = 2 * HALF + SKEW;
     DEVICE static constexpr u32 at(u32 row, u32 half) { return row * CHUNK_BYTES + half * HALF; }
 };
-
-DEVICE u8* shared_memory() {
-    extern __shared__ __align__(128) u8 shared[];
-    return shared;
-}
-DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(shared_memory())); }
-
-// Copies a chunk past the registers. With `bytes` 0 it reads nothing and writes zeros.
-template <int TO = 0, int FROM = 0> DEVICE void copy_chunk(u32 target, const void* source, u32 bytes) {
-    asm volatile("cp.async.cg.shared.global [%0+%3], [%1+%4], 16, %2;" ::"r"(target), "l"(source), "r"(bytes), "n"(TO), "n"(FROM)
-                 : "memory");
-}
 
 // Once each thread has waited for its own copies, this lets all threads read them.
 DEVICE void publish_copies() {

@@ -42,17 +42,6 @@ DEVICE void add_bias(Tile& sums, const Acc* bias) {
     }
 }
 
-DEVICE u32 pair_of(float low, float high, Half) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-DEVICE u32 pair_of(float low, float high, BFloat16) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-
 // Four lanes should fill a 32-byte sector, so with 16-bit results each needs four consecutive positions. Two phases
 // give that. Otherwise a fragment's columns hold their positions in another order or, since a halo's slots
 // are read in order, neighbouring lanes trade pairs.
