@@ -105,7 +105,7 @@ class Geometry(NamedTuple):
         """Of at most `most` positions. Only small samples share a brick."""
         counts = [ceil_div(axis.positions, self.spacing(index)) for index, axis in enumerate(self.axes)]
         is_small = math.prod(axis.positions for axis in self.axes) <= 16 * most
-        shapes = _shapes((self.batch if is_small else 1, *counts), multiples, most)
+        shapes = even_shapes((self.batch if is_small else 1, *counts), multiples, most)
         return (shape for shape in shapes if shape[3] >= min(counts[2], least_width))
 
 
@@ -137,7 +137,7 @@ def _side(axis: Axis, length: int, spacing: int, run: Run) -> Side:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(counts: Sizes, multiples: Sizes, most: int) -> list[Sizes]:
+def even_shapes(counts: Sizes, multiples: Sizes, most: int) -> list[Sizes]:
     """Each side cuts its axis evenly into parts of at most a power of two, or of what the other sides leave."""
     if not counts:
         return [()]
@@ -145,7 +145,7 @@ def _shapes(counts: Sizes, multiples: Sizes, most: int) -> list[Sizes]:
     room = most // math.prod(multiples)
     limits = [multiple * limit for limit in (room, *(2**power for power in range(room.bit_length())))] if room else []
     lengths = sorted({round_up(ceil_div(count, ceil_div(count, limit)), multiple) for limit in limits})
-    return [(*rest, length) for length in lengths for rest in _shapes(counts[:-1], multiples[:-1], most // length)]
+    return [(*rest, length) for length in lengths for rest in even_shapes(counts[:-1], multiples[:-1], most // length)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -167,10 +167,14 @@ def _reduce(job: Job, part: Part) -> Iterator[Launch]:
         arrays = ("packed", "gradient_copy" if copies else "gradient", "partials", "grad_bias")
         yield Launch(tile.kernel, (splits * tiles,), arrays, (reduction,), (32 * tile.warps,))
         partials = {"splits": splits, "all_rows": groups * rows, "pitch": pitch, "accumulate": index > 0}
-        threads = filters["items"] * tile.unit * sum_bytes // CHUNK_BYTES + groups * rows
-        teams = 1 << min(max(splits // 4, 1).bit_length() - 1, 5)  # each adds some of the splits
-        block, summed = (PACKING_THREADS // teams, teams), ("partials", "result", "grad_bias")
-        yield Launch("sum_partials", (ceil_div(threads, block[0]),), summed, (partials, filters), block)
+        yield partial_sum(partials, filters, tile.unit * sum_bytes)
+
+
+def partial_sum(partials: dict[str, Any], filters: dict[str, Any], item_bytes: int) -> Launch:
+    threads = filters["items"] * item_bytes // CHUNK_BYTES + partials["all_rows"]
+    teams = 1 << min(max(partials["splits"] // 4, 1).bit_length() - 1, 5)  # each adds some of the splits
+    block, summed = (PACKING_THREADS // teams, teams), ("partials", "result", "grad_bias")
+    return Launch("sum_partials", (ceil_div(threads, block[0]),), summed, (partials, filters), block)
 
 
 def _plain_reduction(job: Job, part: Part, box: Box, split_stages: int) -> dict[str, Any]:
@@ -279,19 +283,25 @@ def _sharers(turns: int, across: int, slots: int) -> int:
 
 
 def _filters(job: Job, phase: Phase, part: Part) -> dict[str, Any]:
-    product, taps, folded = job.product, job.walked_taps(phase), job.folded_taps(phase)
+    return filters_of(job.product, phase, part, job.folded_taps(phase), job.tile.unit)
+
+
+def filters_of(product: Product, phase: Phase, part: Part, folded: Sizes, unit: int) -> dict[str, Any]:
+    """A Filters. The `folded` taps count as channels."""
+    taps = tuple(axis.taps // count for axis, count in zip(phase, folded, strict=True))
+    channels = product.channels * math.prod(folded)
     volume, *lines = dense_steps(product.kernel)
     tap_steps = [axis.tap_step * line for axis, line in zip(phase, lines, strict=True)]
     group_step = product.rows * product.channels * volume
     corner = dot((axis.first_tap for axis in phase), lines)
     return {
-        "items": len(part.groups) * len(part.rows) * job.steps(phase),
+        "items": len(part.groups) * len(part.rows) * ceil_div(channels, unit) * math.prod(taps),
         "rows": divisor(len(part.rows)),
-        "units": divisor(job.units),
+        "units": divisor(ceil_div(channels, unit)),
         "all_taps": divisor(math.prod(taps)),
         "taps": cells(taps),
         "folded": cells(folded),
-        "channels": job.channels,
+        "channels": channels,
         "origin": part.groups.start * group_step + part.rows.start * product.row_step + corner,
         "group_step": group_step,
         "row_step": product.row_step,

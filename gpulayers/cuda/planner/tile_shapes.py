@@ -205,13 +205,13 @@ def halo_tiles(reduces: bool, math: Math, itemsize: int, device: Device, run: Ru
         draft = Tile(reduces, math, itemsize, shape, stages=2, warpgroups=warpgroups, run=run)
         if math != Math.SINGLE and draft.sum_registers <= (_MOST_SUM_REGISTERS if draft.warps <= 8 else 96):
             resident = max(1, 8 // draft.warps)
-            buffer_bytes = (_room(device, resident) - draft.staging_bytes) // 256 * 128
+            buffer_bytes = (shared_room(device, resident) - draft.staging_bytes) // 256 * 128
             tile = dataclasses.replace(draft, resident=resident, buffer_bytes=buffer_bytes)
             found.setdefault((shape.rows, shape.columns, warpgroups), tile)
     return tuple(found.values())
 
 
-def _room(device: Device, resident: int) -> int:
+def shared_room(device: Device, resident: int) -> int:
     return (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
 
 
@@ -224,7 +224,7 @@ def _pipelines(draft: Tile, device: Device) -> Iterator[Tile]:
     for resident in range(ceil_div(12 if draft.sum_registers <= (96 if lean else 64) else 8, draft.warps), 0, -1):
         if resident * draft.warps * 32 * (draft.sum_registers + other_registers) > 2**16:
             continue
-        room = _room(device, resident)
+        room = shared_room(device, resident)
         fitting = [
             dataclasses.replace(tile, stages=min(room // tile.stage_bytes, 6), resident=resident)
             for tile in (dataclasses.replace(draft, steps=steps) for steps in (4, 2, 1))
