@@ -37,7 +37,7 @@ struct Halo {
 // Inner taps are served from one halo. If all taps would not fit, those along D, or D and H, are outer ones, which
 // have a halo each.
 struct Taps {
-    u32 inner;
+    u32 inner;  // of any phase, at most
     Divisor outer;
     Divisor outer_height;
     u32 offsets[64];  // of the inner taps, in bytes of a plane

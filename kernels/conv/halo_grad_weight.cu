@@ -5,6 +5,9 @@
 // wgmma takes only that side from registers, which can be loaded from any slots.
 //
 // The gradient is copied as the source is. With IN_PLACE its rows are whole chunks, and are copied as they are.
+//
+// With SLIDES, a step is a line of the brick, and taps along H follow each other. What a tap reads at one step, the tap
+// before it reads at the next, so it stays in its registers.
 #include "conv/bricks.cuh"
 #include "conv/wgmma.cuh"
 
@@ -125,45 +128,80 @@ DEVICE void copy_rows(const HaloReduction& job, const Place& first, u32 round, u
 
 using Tile = Sums[1][FRAGMENTS_N][FRAGMENTS_M];
 
-// `fragments` says where the warp's channels and taps lie, relative to a position's slot.
-DEVICE void multiply_step(Tile& sums, const HaloReduction& job, const u32 (&fragments)[FRAGMENTS_N], u32 buffer, u32 step) {
-    u32 slots[Gather::POSITIONS], is_real[Gather::POSITIONS];
-    unrolled<Gather::POSITIONS>([&](int i) {
-        load_shared<0>(slots[i], buffer + (step * UNIT + Gather::position(i)) * sizeof(u32));
-        is_real[i] = kept(u32(slots[i] != job.halo.slots * CHUNK_BYTES));
-        slots[i] = kept(slots[i] + buffer + job.halo_at + Gather::channel(job.halo.plane_bytes));
-    });
-    const auto channels = [&](int n) {
-        Gather gather;
-        unrolled<Gather::POSITIONS>([&](int i) { gather.at[i] = slots[i] + is_real[i] * fragments[n]; });
-        Fragment fragment;
-        gather.load<LEFT>(fragment, job.halo.plane_bytes);
-        return operand(fragment);
-    };
+// Each warp has whole runs of taps, as far as its fragments go. Those that are left over come after the runs of all warps.
+constexpr int IN_RUNS = FRAGMENTS_N / RUN * RUN, SLIDING_STEPS = SLIDES ? 8 : 1;
+DEVICE u32 fragment_number(u32 thread, int n) {
+    const u32 warp = thread / WARP / WARPS_M;
+    return n < IN_RUNS ? warp * IN_RUNS + n : WARPS_N * IN_RUNS + warp * (FRAGMENTS_N - IN_RUNS) + n - IN_RUNS;
+}
+
+// `channels(n)` gives the left side for one of the warp's fragments.
+template <class Channels> DEVICE void multiply_step(Tile& sums, const HaloReduction& job, u32 buffer, u32 step, Channels&& channels) {
 #if WARPGROUPS
     static_assert(sizeof(T) == 2 && WARPS_M == 1, "each warp has all rows");
     Operand left[FRAGMENTS_N];
-    unrolled<FRAGMENTS_N>([&](int n) { left[n] = channels(n); });
+    unrolled<FRAGMENTS_N>([&](auto n) { left[n] = channels(n); });
     const Descriptor rows = IN_PLACE
                                 ? Descriptor(buffer + TABLE_BYTES + RowPlanes::at(0, 2 * step), RowPlanes::HALF, 8 * CHUNK_BYTES)
                                 : Descriptor(buffer + TABLE_BYTES + step * UNIT * CHUNK_BYTES, 8 * CHUNK_BYTES, job.gradient.plane_bytes);
     begin_products(sums);
-    unrolled<FRAGMENTS_N * TILE_M / 64>([&](auto i) {
+    unrolled<FRAGMENTS_N*((TILE_M + 63) / 64)>([&](auto i) {
         constexpr int N = i % FRAGMENTS_N, ROW = i / FRAGMENTS_N * 64;
-        Sums* four = &sums[0][N][ROW / FRAGMENT];
+        const auto group_of = [&](int group) { return sums[0][N][ROW / FRAGMENT + group / 2].at + group % 2 * 4; };
         const u32 chunks = IN_PLACE ? ROW : ROW / CHUNK * (job.gradient.plane_bytes / CHUNK_BYTES);
-        wgmma_64<!IN_PLACE>([&](int group) { return four[group / 2].at + group % 2 * 4; }, left[N], rows.after(chunks));
+        if constexpr (TILE_M == 32) wgmma_32<!IN_PLACE>(group_of, left[N], rows.after(chunks));
+        else wgmma_64<!IN_PLACE>(group_of, left[N], rows.after(chunks));
     });
     end_products(sums, [] {});
 #else
     Operand rows[FRAGMENTS_M];
     unrolled<FRAGMENTS_M>(
         [&](int m) { rows[m] = gradient_rows(job, buffer, threadIdx.x / WARP % WARPS_M * FRAGMENT + m * ROW_STEP, step); });
-    unrolled<FRAGMENTS_N>([&](int n) {
+    unrolled<FRAGMENTS_N>([&](auto n) {
         const Operand left = channels(n);
         unrolled<FRAGMENTS_M>([&](int m) { sums[0][n][m].add(left, rows[m]); });
     });
 #endif
+}
+
+DEVICE u32 table_entry(u32 buffer, u32 position) {
+    u32 slot;
+    load_shared<0>(slot, buffer + position * sizeof(u32));
+    return slot;
+}
+
+// One step, or several lines of a plane. `fragments` says where the warp's channels and taps lie, relative to a position's slot.
+template <int LINES>
+DEVICE void multiply_lines(Tile& sums, const HaloReduction& job, const u32 (&fragments)[FRAGMENTS_N], u32 buffer, u32 step) {
+    u32 slots[Gather::POSITIONS], is_real[Gather::POSITIONS];
+    unrolled<Gather::POSITIONS>([&](int i) {
+        slots[i] = table_entry(buffer, step * UNIT + Gather::position(i));
+        is_real[i] = kept(u32(slots[i] != job.halo.slots * CHUNK_BYTES));
+        slots[i] = kept(slots[i] + buffer + job.halo_at + Gather::channel(job.halo.plane_bytes));
+    });
+    Fragment held[FRAGMENTS_N];
+    unrolled<LINES>([&](auto line) {
+        constexpr int LINE = line;
+        multiply_step(sums, job, buffer, step + LINE, [&](auto n) {
+            if constexpr (LINE > 0 && n < IN_RUNS && n % RUN < RUN - 1) {
+                held[n] = held[n + 1];
+            } else {
+                Gather gather;
+                unrolled<Gather::POSITIONS>([&](int i) { gather.at[i] = slots[i] + is_real[i] * fragments[n]; });
+                gather.load<LEFT>(held[n], job.halo.plane_bytes);
+            }
+            return operand(held[n]);
+        });
+        if (LINE + 1 < LINES) slots[0] = kept(slots[0] + is_real[0] * job.halo.grid.size[W].value * CHUNK_BYTES);
+    });
+}
+
+// An idle line must read zeros, not what the lines before it left.
+DEVICE void multiply_steps(Tile& sums, const HaloReduction& job, const u32 (&fragments)[FRAGMENTS_N], u32 buffer, u32 step) {
+    if (!SLIDES || __all_sync(ALL_LANES, table_entry(buffer, (step + SLIDING_STEPS - 1) * UNIT) != job.halo.slots * CHUNK_BYTES))
+        return multiply_lines<SLIDING_STEPS>(sums, job, fragments, buffer, step);
+#pragma unroll 1
+    for (int line = 0; line < SLIDING_STEPS; line++) multiply_lines<1>(sums, job, fragments, buffer, step + line);
 }
 
 // Split sums want ending every few steps.
@@ -198,7 +236,7 @@ DEVICE void store_partials(const Tile& sums, Acc* partials, const HaloReduction&
     const int remaining_rows = share.rows - own_row;
     Acc* first = share.first_of(partials, job) + own_row * job.partial_pitch;
     unrolled<2 * FRAGMENTS_N>([&](int half) {
-        const u32 fragment = thread / WARP / WARPS_M * FRAGMENTS_N + half / 2, channel = thread % WARP / 4 + half % 2 * 8;
+        const u32 fragment = fragment_number(thread, half / 2), channel = thread % WARP / 4 + half % 2 * 8;
         const u32 unit = fragment / job.inner_taps * FRAGMENT_UNITS + channel / UNIT,
                   tap = share.outer * job.taps.inner + fragment % job.inner_taps;
         if (unit >= share.units) return;
@@ -236,12 +274,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     };
 
     const Share own(job);
-    const u32 first_fragment = threadIdx.x / WARP / WARPS_M * FRAGMENTS_N;
     u32 fragments[FRAGMENTS_N];
     unrolled<FRAGMENTS_N>([&](int n) {
-        const u32 unit = (first_fragment + n) / job.inner_taps * FRAGMENT_UNITS;
-        fragments[n] =
-            kept(unit < own.units ? 2 * unit * job.halo.plane_bytes + job.taps.offsets[(first_fragment + n) % job.inner_taps] : 0);
+        const u32 number = fragment_number(threadIdx.x, n), unit = number / job.inner_taps * FRAGMENT_UNITS;
+        fragments[n] = kept(unit < own.units ? 2 * unit * job.halo.plane_bytes + job.taps.offsets[number % job.inner_taps] : 0);
     });
 
     Tile sums = {};
@@ -266,8 +302,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
             for (u32 round = 0, step = 0; round < job.rounds; round++) {
                 if (brick < job.bricks.count) copy(WARPS > 8 ? Stage(job, brick) : next, round, spare);
 #pragma unroll 1
-                for (const u32 end = min(step + job.round_steps, job.steps); step < end; step++) {
-                    multiply_step(sums, job, fragments, ready, step);
+                for (const u32 end = min((round + 1) * job.round_steps, job.steps); step + SLIDING_STEPS <= end; step += SLIDING_STEPS) {
+                    multiply_steps(sums, job, fragments, ready, step);
                     if (ends_stage(step, job.steps)) for_sums(sums, [](Sums& sum) { sum.end_stage(); });
                 }
             }

@@ -74,10 +74,10 @@ DEVICE u32 rounded_to_tf32(u32 bits) {
 }
 
 // With ROUNDS, the values are rounded to TF32.
-DEVICE void store_chunk(u8* packed, Chunk values) {
+template <int COUNT> DEVICE void store_chunk(u8* packed, Pack<T, COUNT> values) {
 #if ROUNDS
 #pragma unroll
-    for (int i = 0; i < CHUNK; i++) values.at[i] = __uint_as_float(rounded_to_tf32(__float_as_uint(values.at[i])));
+    for (int i = 0; i < COUNT; i++) values.at[i] = __uint_as_float(rounded_to_tf32(__float_as_uint(values.at[i])));
 #endif
-    *reinterpret_cast<Chunk*>(packed) = values;
+    *reinterpret_cast<Pack<T, COUNT>*>(packed) = values;
 }

@@ -180,20 +180,27 @@ struct PhaseFilters {
 };
 
 // Overwrites (groups, units, taps, rows, UNIT), from byte `first` of `packed` on, and its start with the bias or zeros.
-extern "C" __global__ void pack_filters(const T* __restrict__ weight, const T* bias, u8* packed,
-                                        const __grid_constant__ PhaseFilters phases) {
+// A thread takes COUNT channels of an item.
+template <int COUNT> DEVICE void pack_items(const T* __restrict__ weight, const T* bias, u8* packed, const PhaseFilters& phases) {
     const Filters& job = phases.jobs[blockIdx.y];
-    const u32 first = phases.firsts[blockIdx.y];
-    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, half = thread % 2;
-    if (thread / 2 >= job.items) return;
-    const Item item(thread / 2, job);
-    if (item.unit + item.tap + half + blockIdx.y == 0)
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, number = thread / (UNIT / COUNT), channel = thread % (UNIT / COUNT) * COUNT;
+    if (number >= job.items) return;
+    const Item item(number, job);
+    if (item.unit + item.tap + channel + blockIdx.y == 0)
         reinterpret_cast<Acc*>(packed)[item.group * job.rows.value + item.row] =
             bias ? Acc(bias[job.bias_origin + item.group * job.bias_group_step + item.row]) : 0;
-    Chunk values = {};
-    item.for_channels<CHUNK>(half * CHUNK, job, [&](int i, i64 offset) { values.at[i] = weight[offset]; });
+    Pack<T, COUNT> values = {};
+    item.for_channels<COUNT>(channel, job, [&](int i, i64 offset) { values.at[i] = weight[offset]; });
     const u32 step = (item.group * job.units.value + item.unit) * job.all_taps.value + item.tap;
-    store_chunk(packed + (first + (step * job.rows.value + item.row) * UNIT_BYTES + half * CHUNK_BYTES), values);
+    store_chunk(packed + (phases.firsts[blockIdx.y] + (step * job.rows.value + item.row) * UNIT_BYTES + channel * sizeof(T)), values);
+}
+
+// The second spreads few filters over more multiprocessors.
+extern "C" __global__ void pack_filters(const T* weight, const T* bias, u8* packed, const __grid_constant__ PhaseFilters phases) {
+    pack_items<CHUNK>(weight, bias, packed, phases);
+}
+extern "C" __global__ void pack_few_filters(const T* weight, const T* bias, u8* packed, const __grid_constant__ PhaseFilters phases) {
+    pack_items<1>(weight, bias, packed, phases);
 }
 
 // The results of tile_grad_weight: (splits, groups, rows, pitch).
@@ -205,7 +212,7 @@ struct Partials {
 };
 
 // Adds the splits and unpacks them: over the gradients, or on top with `accumulate`. `grad_bias` may be null.
-// Threads along y take every blockDim.y-th split, and the first of them adds their sums in order.
+// Threads along y take every blockDim.y-th split, and then add their sums in pairs. Their number is a power of two.
 extern "C" __global__ void sum_partials(const Acc* __restrict__ partials, Acc* grad_weight, Acc* grad_bias, Partials parts, Filters job) {
     constexpr int COUNT = CHUNK_BYTES / sizeof(Acc), SHARES = UNIT / COUNT;  // threads to an item
     using Values = Pack<Acc, COUNT>;
@@ -223,13 +230,13 @@ extern "C" __global__ void sum_partials(const Acc* __restrict__ partials, Acc* g
 #pragma unroll 4
     for (u32 split = threadIdx.y; split < (is_weight || is_bias ? parts.splits : 0); split += blockDim.y)
         add(*reinterpret_cast<const Values*>(partials + ((split * parts.all_rows + row) * parts.pitch + column)));
-    if (blockDim.y > 1) {
-        found[threadIdx.y * blockDim.x + threadIdx.x] = sum;
-        __syncthreads();
-        if (threadIdx.y) return;
 #pragma unroll 1
-        for (u32 other = 1; other < blockDim.y; other++) add(found[other * blockDim.x + threadIdx.x]);
+    for (u32 half = blockDim.y / 2; half; half /= 2) {
+        if (threadIdx.y >= half && threadIdx.y < 2 * half) found[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+        __syncthreads();
+        if (threadIdx.y < half) add(found[(threadIdx.y + half) * blockDim.x + threadIdx.x]);
     }
+    if (threadIdx.y) return;
     const auto write = [&](Acc& result, Acc value) { result = parts.accumulate ? result + value : value; };
     if (is_weight) item.for_channels<COUNT>(share * COUNT, job, [&](int i, i64 offset) { write(grad_weight[offset], sum.at[i]); });
     if (is_bias) write(grad_bias[job.bias_origin + row / job.rows * job.bias_group_step + row % job.rows], sum.at[0]);

@@ -20,7 +20,8 @@ struct Descriptor {
 
 #define FOUR(s) "+f"((s)[0]), "+f"((s)[1]), "+f"((s)[2]), "+f"((s)[3])
 #define EIGHT(i) FOUR(sums[i].at), FOUR(sums[i].at + 4)
-#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NEXT_32 \
     "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA(SHAPE, TYPE) "wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE
@@ -51,6 +52,18 @@ template <bool TRANSPOSED, class Group> DEVICE void wgmma_64(Group&& sums, const
     if constexpr (sizeof(T) == 4) PRODUCT("m64n64k8", "tf32", "");
     else if constexpr (IS_FLOAT16<T>) PRODUCT("m64n64k16", "f16", ", %37");
     else PRODUCT("m64n64k16", "bf16", ", %37");
+#undef PRODUCT
+}
+
+// The same for 32 columns, in the half types.
+template <bool TRANSPOSED, class Group> DEVICE void wgmma_32(Group&& sums, const Fragment& left, u64 right) {
+#define PRODUCT(TYPE) \
+    asm volatile(WGMMA("m64n32k16", TYPE) " {" FIRST_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, %21;" \
+                 : FOUR(sums(0)), FOUR(sums(1)), FOUR(sums(2)), FOUR(sums(3)) \
+                 : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right), "n"(int(TRANSPOSED)) \
+                 : "memory")
+    if constexpr (IS_FLOAT16<T>) PRODUCT("f16");
+    else PRODUCT("bf16");
 #undef PRODUCT
 }
 

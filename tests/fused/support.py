@@ -44,9 +44,9 @@ def on_the_tile_engine(index=0):
 
 
 def narrowest_halo_plans(request, device):
-    """One for each way to interleave, so that few kernels are compiled."""
+    """One for each way to interleave and slide, so that few kernels are compiled."""
     plans = sorted(planner.halo_plans(request, device), key=lambda plan: (plan.tile.math, plan.tile.shape))
-    ways = {-plan.tile.run.phases: plan for plan in reversed(plans)}
+    ways = {(-plan.tile.run.phases, plan.tile.run.slides): plan for plan in reversed(plans)}
     return [ways[way] for way in sorted(ways)]
 
 

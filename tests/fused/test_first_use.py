@@ -11,7 +11,7 @@ import gpulayers as gl
 from gpulayers.core import rng, tracing
 from gpulayers.cuda import devices, planner, sources
 from gpulayers.cuda.planner import selection, tile_products, tile_schedule, tile_shapes
-from gpulayers.cuda.planner.tile_shapes import Run
+from gpulayers.cuda.planner.tile_shapes import SLIDING, Run
 from gpulayers.functional import fusion
 from gpulayers.specs.pending import unpacked
 from profiling.cases import CASES
@@ -280,10 +280,15 @@ def test_probes_suit_every_halo_tile_and_have_several_bricks(device):
 
     device = dataclasses.replace(device, multiprocessors=1, shared_bytes=227 * 1024)
     interleaving = [Run(taps, phases=2, first_phase=first) for taps in range(2, 8) for first in (0, 1)]
-    for reduces, run in [(True, Run()), *((False, run) for run in (*map(Run, range(1, 8)), *interleaving))]:
+    for reduces, run in [
+        (True, Run()),
+        (True, SLIDING),
+        *((False, run) for run in (*map(Run, range(1, 8)), SLIDING, *interleaving)),
+    ]:
         for tile in tile_shapes.halo_tiles(reduces, tile_shapes.Math.HALF, 2, device, run):
             jobs = []
             for problem, pass_name, plan in probes.tile_problems(tile):
+                assert tile_products.may_slide(tile_products.forward(problem)) == run.slides
                 assert (tile_products.interleaving_run(problem.window) or Run()) == (run if run.phases > 1 else Run())
                 jobs += planner._roomy_jobs(support.request_of(problem, pass_name, "float16"), plan, device)
             assert all(job.is_possible for job in jobs)

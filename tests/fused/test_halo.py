@@ -15,7 +15,7 @@ from gpulayers.cuda import planner
 from gpulayers.cuda.devices import H100
 from gpulayers.cuda.planner import PASSES, Plan, brick_choice, selection, tile_shapes
 from gpulayers.cuda.planner.tile_products import Axis
-from gpulayers.cuda.planner.tile_shapes import Math, Run
+from gpulayers.cuda.planner.tile_shapes import SLIDING, Math, Run
 from tests.convolution.geometries import assert_matches_reference, geometries
 from tests.fused import support
 from tests.fused.test_geometry import SPECIAL, WINDOWS
@@ -26,6 +26,9 @@ INTERLEAVING = Run(3, phases=2, first_phase=1)
 KINDS = [
     (False, Run(3), {}),
     (False, INTERLEAVING, {}),
+    (False, SLIDING, {}),
+    (True, SLIDING, {}),
+    (True, SLIDING, {"in_place": True}),
     (True, Run(), {}),
     (True, Run(), {"in_place": True}),
 ]
@@ -58,9 +61,11 @@ def test_ragged_bricks_are_right_and_keep_nan_in_its_place(device, precision, ti
     pass_name = "grad_weight" if tile.reduces else "grad_input" if tile.run.phases > 1 else "forward"
     sides = (tile.shape.rows + 3, 2 * tile.unit + 1)[:: -1 if pass_name == "grad_input" else 1]
     for width in [24] if tile.in_place else [24, 19]:
-        lines = (300 if tile.reduces else tile.shape.columns) // (2 * width) + 3
+        lines = (500 if tile.run.slides else 300 if tile.reduces else tile.shape.columns) // (2 * width) + 3
         shape = (2, sides[1], lines, width * tile.run.phases)
-        problem = support.problem_of(shape, (*sides, 2, 3), (1, tile.run.phases), ((1, 0), (1, 1)))
+        problem = support.problem_of(
+            shape, (*sides, 3 if tile.run.slides else 2, 3), (1, tile.run.phases), ((1, 0), (1, 1))
+        )
         assert_keeps_nan_in_its_place(problem, pass_name, precision, Plan("implicit-gemm", tile))
 
 
@@ -103,6 +108,19 @@ def test_taps_that_do_not_fit_have_halos_of_their_own(device, pass_name, kernel,
     (job,) = planner.jobs_of(request, plan, device)
     assert job.brick(job.phases[0]).outer == outer
     support.assert_right(problem, pass_name, "float16", plan)
+
+
+@pytest.mark.parametrize("workspace", [2**28, 60_000])
+@pytest.mark.parametrize(("kernel", "padding"), [((3, 3, 3), 1), ((2, 4, 3), (0, 1, 1)), ((3, 1, 3), (2, 0, 1))])
+def test_one_launch_takes_all_phases(device, kernel, padding, workspace):
+    """The sizes are odd, so that the phases differ in their positions too."""
+    problem = support.problem_of((2, 5, 9, 13, 19), (20, 5, *kernel), 2, padding)
+    request = support.request_of(problem, "grad_input", "float16", workspace)
+    for plan in support.narrowest_halo_plans(request, device):
+        (job,) = planner.jobs_of(request, plan, device)
+        assert len(job.phases) > len(job.launched) == 1
+        with gl.options(workspace_bytes=workspace):
+            support.assert_right(problem, "grad_input", "float16", plan)
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
@@ -165,7 +183,7 @@ def test_columns_cover_a_brick_once_and_taps_find_their_slots(sizes, batch, tile
     columns = [first + column for first in groups for column in range(8)]
     wanted = set(map(brick.slot, itertools.product(*map(range, brick.shape))))
     assert sorted(slot for slot in columns if slot in wanted) == sorted(wanted)
-    assert (max(columns) + max(brick.tap_offsets)) * 16 < brick.plane_bytes
+    assert (max(columns) + max(brick.tap_offsets(range(axis.taps) for axis in axes))) * 16 < brick.plane_bytes
     for axis, side in zip(axes, brick.sides[1:], strict=True):
         for at, (tap, offset) in itertools.product(range(side.length), enumerate(side.offsets)):
             run, slot = divmod(at + offset, side.width)

@@ -53,6 +53,15 @@ def depth_of(kind):
     return 8 if kind == "tf32" else 16
 
 
+def test_movmatrix_transposes():
+    source = """extern "C" __global__ void transpose(unsigned* pairs) {
+        asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs[threadIdx.x]));
+    }"""
+    matrix = np.arange(64, dtype=np.uint16).reshape(8, 8) * 1000
+    cupy.RawKernel(source, "transpose")((1,), (32,), (moved := cupy.asarray(matrix),))
+    np.testing.assert_array_equal(moved.get(), matrix.T)
+
+
 def multiply(kind, a, b, c, wgmma=False):
     """a @ b.mT + c, for a of shape (blocks, 64, depth), b of (blocks, 8, depth) and c of (blocks, 64, 8)."""
     macros = {

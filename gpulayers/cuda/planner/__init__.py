@@ -15,7 +15,7 @@ from . import direct_plan, tile_layout, tile_products, tile_shapes
 from .step_costs import SHUFFLED_RATE, memory_cost, overlapped
 from .tile_costs import LAUNCH, job_cost, thrifty
 from .tile_products import Product
-from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, UNIT_BYTES, Math, Run, Tile
+from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, SLIDING, UNIT_BYTES, Math, Run, Tile
 
 PASSES = ("forward", "grad_input", "grad_weight")
 LEAST_CAPABILITY = 80
@@ -68,7 +68,7 @@ class Plan:
             return self.algorithm
         size = f"{tile.shape.rows}x{tile.shape.columns}" + ("" if tile.halo else f"x{tile.steps}")
         extras = {"halo": tile.halo, "phases2": tile.run.phases > 1, f"fold{self.fold}": self.fold}
-        extras |= {"packed": self.arrives_packed, "wgmma": tile.warpgroups}
+        extras |= {"sliding": tile.run.slides, "packed": self.arrives_packed, "wgmma": tile.warpgroups}
         return " ".join([self.algorithm, tile.math.name.lower(), size, *filter(extras.get, extras)])
 
     @property
@@ -188,6 +188,7 @@ def _halo_drafts(request: Request, device: Device, arrives_packed: bool) -> Iter
             algorithm, fold = "implicit-gemm", 0
         if not fold and (arrives_packed or algorithm != "gemm"):
             ways.append((algorithm, product, Run() if reduces else tile_products.unrolled_run(product)))
+            ways += [(algorithm, product, SLIDING)] * tile_products.may_slide(product)
     if request.pass_name == "grad_input" and (run := tile_products.interleaving_run(problem.window)):
         ways.append(("implicit-gemm", tile_products.grad_input(problem, True), run))
     for algorithm, product, run in ways:

@@ -7,30 +7,39 @@ import functools
 import math
 from collections.abc import Iterator
 
-from ...specs.windows import ceil_div, round_up
+from ...specs.windows import Sizes, ceil_div, round_up
 from ..devices import Device
 from . import bricks
-from .bricks import FRAGMENT, GROUP, Brick, Geometry, plane_bytes
+from .bricks import FRAGMENT, GROUP, STRIP, Brick, Geometry, plane_bytes
 from .step_costs import stage_cost
 from .tile_products import Phase
-from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, UNIT_BYTES, Tile, planes_bytes
+from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, SLIDING_STEPS, UNIT_BYTES, Tile, planes_bytes
 
 # As in the kernels, which note a slot's distance from the corner in 16 bits.
 _MOST_INNER_TAPS, _MOST_REACH, TABLE_BYTES = 64, 2**16, 4096
 
 
 @functools.lru_cache(maxsize=4096)
-def best(tile: Tile, axes: Phase, batch: int, channels: int, device: Device) -> Brick | None:
-    """The one with which all positions cost least, if any fits. `axes` are as the source has them."""
-    extent, found = (batch, *(axis.positions for axis in axes)), list[tuple[float, Brick, float, int]]()
-    for outer in range(3):
-        inner = math.prod(axis.taps for axis in axes[outer:])
-        if (outer and axes[outer - 1].taps == 1) or inner > _MOST_INNER_TAPS or inner % tile.run.taps:
+def best(
+    tile: Tile, axes: Phase, batch: int, channels: int, device: Device, row_tiles: int = 1, phase_taps: Sizes = ()
+) -> Brick | None:
+    """The one with which all positions cost least, if any fits. `axes` are as the source has them.
+
+    With `phase_taps`, a block takes several phases that have so many taps each, and `axes` are their cover.
+    """
+    extent, found = (batch, *(axis.positions for axis in axes)), list[tuple[tuple[float, ...], Brick, float, int]]()
+    for outer in range(1 if phase_taps else 2 if tile.run.slides else 3):
+        taps = phase_taps or (math.prod(axis.taps for axis in axes[outer:]),)
+        if (outer and axes[outer - 1].taps == 1) or sum(taps) > _MOST_INNER_TAPS or taps[0] % tile.run.taps:
             continue
         geometry = Geometry(axes, batch, outer, tile.run)
-        for brick, cost, units in (_reducing if tile.reduces else _correlating)(tile, geometry, channels, device):
-            blocks = ceil_div(channels, units * tile.unit) * math.prod(brick.outer) if tile.reduces else 1
-            found.append((brick.count(extent) * blocks * cost, brick, cost, units))
+        for brick, cost, units in (_reducing if tile.reduces else _correlating)(tile, geometry, channels, device, taps):
+            if tile.reduces:
+                turns = brick.count(extent) * ceil_div(channels, units * tile.unit) * math.prod(brick.outer)
+            else:
+                turns = ceil_div(brick.count(extent) * row_tiles, device.multiprocessors * tile.resident)
+            # Among equals, long lines keep a brick's memory together.
+            found.append(((turns * cost, -brick.shape[3], -brick.shape[2]), brick, cost, units))
     if not found:
         return None
     _, brick, cost, units = min(found, key=lambda option: option[0])
@@ -44,24 +53,33 @@ def gradient_bytes(tile: Tile, positions: int) -> int:
     return 2 * tile.shape.rows // tile.unit * plane_bytes(positions)
 
 
-def _correlating(tile: Tile, geometry: Geometry, channels: int, device: Device) -> Iterator[tuple[Brick, float, int]]:
-    """Each brick that fits, its cost, and the units in a stage."""
-    rows, units = tile.shape.rows, ceil_div(channels, tile.unit)
-    for brick in bricks.in_columns(geometry, tile.shape.columns):
-        stages, filter_bytes = units * math.prod(brick.outer), brick.inner_taps * planes_bytes(rows)
-        if _fits(tile, brick, filter_bytes + 2 * brick.plane_bytes):
+def _correlating(
+    tile: Tile, geometry: Geometry, channels: int, device: Device, taps: Sizes
+) -> Iterator[tuple[Brick, float, int]]:
+    """Each brick that fits, its cost, and the units in a stage. `taps` are the inner ones of each phase."""
+    (rows, columns, _, _), units = tile.shape, ceil_div(channels, tile.unit)
+    for brick in bricks.in_columns(geometry, columns):
+        if _fits(tile, brick, max(taps) * planes_bytes(rows) + 2 * brick.plane_bytes):
+            stages, mean_taps = units * math.prod(brick.outer), sum(taps) / len(taps)
             stored = rows * math.prod(brick.shape[:3]) * _in_sectors(brick.shape[3] * tile.run.phases * tile.itemsize)
-            copied = brick.slots * UNIT_BYTES + filter_bytes * (stages > 2)
-            cost = stage_cost(tile, device, brick.inner_taps, copied, stored / stages)
-            yield brick, stages * cost, 1
+            copied = brick.slots * UNIT_BYTES + mean_taps * planes_bytes(rows) * (stages * len(taps) > 2)
+            skips_strip = tile.warpgroups and not tile.run.slides and len(brick.strips) * STRIP < columns
+            steps = mean_taps * (1 - skips_strip * STRIP / columns)
+            cost = stage_cost(tile, device, steps, copied, stored / stages - _padding_bytes(geometry, brick))
+            yield brick, len(taps) * stages * cost, 1
 
 
-def _reducing(tile: Tile, geometry: Geometry, channels: int, device: Device) -> Iterator[tuple[Brick, float, int]]:
-    (rows, columns, _, _), inner = tile.shape, math.prod(axis.taps for axis in geometry.axes[geometry.outer :])
+def _reducing(
+    tile: Tile, geometry: Geometry, channels: int, device: Device, taps: Sizes
+) -> Iterator[tuple[Brick, float, int]]:
+    (rows, columns, _, _), (inner,) = tile.shape, taps
     taken = min(columns // FRAGMENT // inner, ceil_div(channels, FRAGMENT)) * FRAGMENT // tile.unit
     multiples = (1, 1, 1, CHUNK_BYTES // tile.itemsize if tile.in_place else 1)
+    multiples = (1, 1, SLIDING_STEPS, tile.unit) if tile.run.slides else multiples
     most_positions, fitting = min(TABLE_BYTES // 4, tile.buffer_bytes // (rows * tile.itemsize)), {}
     for shape in geometry.shapes(multiples, most_positions, GROUP) if taken else ():
+        if tile.run.slides and shape[3] > tile.unit:  # a step is a whole line
+            continue
         brick, stage_bytes = bricks.shaped(geometry, shape), TABLE_BYTES + gradient_bytes(tile, math.prod(shape))
         if _fits(tile, brick, stage_bytes + 2 * taken * plane_bytes(brick.slots)):
             fitting[shape] = brick
@@ -71,13 +89,25 @@ def _reducing(tile: Tile, geometry: Geometry, channels: int, device: Device) -> 
         line_bytes = _in_sectors(line_bytes) if tile.in_place else line_bytes
         copied = rows * math.prod(shape[:3]) * line_bytes + units * brick.slots * UNIT_BYTES
         chained = 8 * rows * columns * positions / CHAIN_PRODUCTS
-        cost = stage_cost(tile, device, ceil_div(positions, tile.unit), copied, chained)
+        cost = stage_cost(
+            tile, device, ceil_div(positions, tile.unit), copied, chained - units * _padding_bytes(geometry, brick)
+        )
         yield brick, cost * (1.1 if shape[3] % GROUP else 1), taken  # a group that spans two lines meets in the banks
 
 
 def _fits(tile: Tile, brick: Brick, stage_bytes: int) -> bool:
     """Each buffer also holds half of the notes on the slots."""
     return stage_bytes + 4 * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
+
+
+def _padding_bytes(geometry: Geometry, brick: Brick) -> float:
+    """About how much of a unit of the halo is zeros, which do not come from L2."""
+    share = 1.0
+    for axis, side in zip(geometry.axes, brick.sides[1:], strict=True):
+        count = side.covering(axis.positions)
+        overlaps = max(0, count - side.spacing) * max(0, side.slots - side.length * axis.stride)
+        share *= min(1, (axis.size + overlaps) / (count * side.slots))
+    return (1 - share) * brick.slots * UNIT_BYTES
 
 
 def _in_sectors(size: int) -> int:

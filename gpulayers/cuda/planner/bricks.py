@@ -13,8 +13,8 @@ from ...specs.windows import Sizes, ceil_div, round_up
 from .tile_products import Axis, Phase
 from .tile_shapes import CHUNK_BYTES, Run
 
-# In columns, as in halo_correlate.cu.
-GROUP, FRAGMENT, _STRIP, _PAIR = 8, 16, 64, 128
+# In columns, as in halo_readers.cuh.
+GROUP, FRAGMENT, STRIP, _PAIR = 8, 16, 64, 128
 
 
 class Side(NamedTuple):
@@ -37,6 +37,7 @@ class Side(NamedTuple):
 class Brick:
     sides: tuple[Side, ...]  # along samples, D, H and W
     outer: Sizes  # taps along D and H
+    run: Run
     reach: int  # more than any slot lies from the corner, on any axis
     cost: float = 0  # of one block for one brick
     # Of a correlation.
@@ -63,10 +64,6 @@ class Brick:
         return math.prod(len(side.offsets) for side in self.sides)
 
     @functools.cached_property
-    def tap_offsets(self) -> list[int]:
-        return [self.slot(tap) for tap in itertools.product(*(side.offsets for side in self.sides))]
-
-    @functools.cached_property
     def plane_bytes(self) -> int:
         """Idle columns may read beyond the halo."""
         last_column = max(self.strips, default=0) + (GROUP - 1) * (self.group_step + 1)
@@ -75,6 +72,14 @@ class Brick:
 
     def slot(self, cell: Sizes) -> int:
         return sum(at * step for at, step in zip(cell, self.slot_steps, strict=True))
+
+    def tap_offsets(self, taps: Iterable[Iterable[int]]) -> list[int]:
+        """Of the inner ones among some taps along D, H and W, in the order of the packed filters."""
+        along = [
+            [side.offsets[tap] * step for tap in wanted if tap < len(side.offsets)]
+            for side, step, wanted in zip(self.sides[1:], self.slot_steps[1:], taps, strict=True)
+        ]
+        return list(map(sum, itertools.product(*(along[axis] for axis in self.run.axes))))
 
     def grid(self, extent: Sizes) -> Sizes:
         return tuple(map(Side.covering, self.sides, extent))
@@ -120,7 +125,7 @@ def shaped(geometry: Geometry, shape: Sizes, line_multiple: int = 1) -> Brick:
     along = zip(axes, sides, strict=True)
     reach = max(side.width * side.step + (side.slots - 1) // side.width * axis.dilation for axis, side in along)
     outer = tuple(axis.taps if index < geometry.outer else 1 for index, axis in enumerate(axes[:2]))
-    return Brick((Side(shape[0], 1, 1, shape[0], shape[0], (0,)), *sides), outer, reach)
+    return Brick((Side(shape[0], 1, 1, shape[0], shape[0], (0,)), *sides), outer, geometry.run, reach)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,13 +157,13 @@ def even_shapes(counts: Sizes, multiples: Sizes, most: int) -> list[Sizes]:
 def in_columns(geometry: Geometry, columns: int) -> list[Brick]:
     """The bricks that a correlating tile of so many columns can take, with their strips.
 
-    Of those that are equally wide and equally many, only the one with the smallest halo is worth weighing.
+    Of those that agree in width, number and strips, only the one with the smallest halo is worth weighing.
     """
-    found = itertools.chain(_in_patches(geometry, columns), _in_lines(geometry, columns))
+    found = itertools.chain(_in_patches(geometry, columns), () if geometry.run.slides else _in_lines(geometry, columns))
     extent, smallest = (geometry.batch, *(axis.positions for axis in geometry.axes)), dict[Sizes, Brick]()
     for brick in found:
-        if len(brick.strips) * _STRIP <= columns:
-            kind = brick.count(extent), brick.shape[3]
+        if len(brick.strips) * STRIP <= columns:
+            kind = brick.count(extent), brick.shape[3], len(brick.strips)
             if kind not in smallest or brick.slots < smallest[kind].slots:
                 smallest[kind] = brick
     return list(smallest.values())
@@ -166,7 +171,7 @@ def in_columns(geometry: Geometry, columns: int) -> list[Brick]:
 
 def _in_patches(geometry: Geometry, columns: int) -> Iterator[Brick]:
     """A strip is eight positions of eight lines, planes or samples."""
-    for across in range(3):
+    for across in (2,) if geometry.run.slides else (2, 1, 0):
         multiples = tuple(GROUP if axis in (across, 3) else 1 for axis in range(4))
         for shape in fullest(geometry.shapes(multiples, columns, 1)):
             brick = shaped(geometry, shape)
@@ -186,7 +191,7 @@ def _in_lines(geometry: Geometry, columns: int) -> Iterator[Brick]:
             while covered < start + shape[3]:
                 strips += [first := max(start, covered), first + GROUP]
                 covered = first + _PAIR
-            if len(strips) * _STRIP > columns:
+            if len(strips) * STRIP > columns:
                 break
         yield dataclasses.replace(brick, strips=tuple(strips), group_step=FRAGMENT)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -10,22 +11,26 @@ from . import brick_choice, bricks
 from .bricks import Brick
 from .structs import carry, cells, dense_steps, divisor, dot, wrapped
 from .tile_layout import Box, Job, Packed, Part
-from .tile_products import Phase
+from .tile_products import Phase, taps_in
 from .tile_shapes import CHAIN_PRODUCTS, CHUNK_BYTES, UNIT_BYTES, Math
 
 
-def correlation(job: Job, phase: Phase, part: Part, box: Box, extent: Sizes) -> dict[str, Any]:
-    """`extent` is what the phase has of the box."""
-    brick = job.brick(phase)
-    rounds = ceil_div(brick.slots + 1, 32 * job.tile.warps)
-    return _common(job, phase, part, box, extent) | {
-        "sharers": divisor(job.sharers(phase, extent)),
+def correlation(job: Job, whole: Phase, phases: list[Phase], part: Part, box: Box, extent: Sizes) -> dict[str, Any]:
+    """`whole` is the cover of the phases, and `extent` what it has of the box."""
+    brick = job.brick(whole)
+    offsets = [brick.tap_offsets(map(taps_in, whole, phase)) for phase in phases]
+    firsts, rounds = itertools.accumulate(map(len, offsets), initial=0), ceil_div(brick.slots + 1, 32 * job.tile.warps)
+    runs = [len(each) // job.tile.run.taps for each in offsets]
+    return _common(job, whole, offsets, part, box, extent) | {
+        "sharers": divisor(job.sharers(whole, extent)),
         "moment_places": _moment_places(job, part, box),
-        "strips": brick.strips,
-        "group_step": brick.group_step,
-        "used_strips": len(brick.strips),
-        "rounds": ceil_div(rounds, brick.inner_taps // job.tile.run.taps),
+        "strips": {"starts": brick.strips, "group_step": brick.group_step, "count": len(brick.strips)},
         "chain_stages": CHAIN_PRODUCTS // (brick.inner_taps * job.tile.unit),
+        "phase_count": len(phases),
+        "phases": [
+            {"first_tap": first, "runs": count, "rounds": ceil_div(rounds, count)}
+            for count, first in zip(runs, firsts, strict=False)
+        ],
     }
 
 
@@ -69,7 +74,8 @@ def reduction(job: Job, part: Part, box: Box, splits: int) -> dict[str, Any]:
     ]
     gradient = {"grid": cells(brick.shape[1:]), "slots": positions, "plane_bytes": bricks.plane_bytes(positions)}
     gradient |= {"axes": lattices, "samples": box.shape[0], **layout}
-    return _common(job, phase, part, box, box.shape) | {
+    offsets = brick.tap_offsets(range(axis.taps) for axis in phase)
+    return _common(job, phase, [offsets], part, box, box.shape) | {
         "unit_tiles": divisor(ceil_div(job.units, brick.units)),
         "splits": splits,
         "inner_taps": divisor(brick.inner_taps),
@@ -86,9 +92,10 @@ def reduction(job: Job, part: Part, box: Box, splits: int) -> dict[str, Any]:
     }
 
 
-def _common(job: Job, phase: Phase, part: Part, box: Box, extent: Sizes) -> dict[str, Any]:
+def _common(job: Job, phase: Phase, offsets: list[list[int]], part: Part, box: Box, extent: Sizes) -> dict[str, Any]:
+    """`offsets` are those of the inner taps of each phase."""
     brick = job.brick(phase)
-    taps = {"inner": brick.inner_taps, "offsets": [offset * CHUNK_BYTES for offset in brick.tap_offsets]}
+    taps = {"inner": max(map(len, offsets)), "offsets": [at * CHUNK_BYTES for at in itertools.chain(*offsets)]}
     taps |= {"outer": divisor(math.prod(brick.outer)), "outer_height": divisor(brick.outer[1])}
     tiling = {"grid": cells(brick.grid(extent)[1:]), "count": brick.count(extent), "shape": brick.shape}
     tiling |= {"spacing": [divisor(side.spacing) for side in brick.sides[1:3]], "extent": extent}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...specs.windows import Sizes, ceil_div
 from .step_costs import memory_cost, overlapped, stage_cost
-from .tile_layout import Job
+from .tile_layout import MOST_PHASES, Job
 from .tile_products import Phase
 
 LAUNCH = 5000
@@ -45,13 +45,13 @@ def job_cost(job: Job) -> float:
         piece = 2 * LAUNCH + overlapped(multiplying, memory_cost(device, reading + results))
         return job.part_count * job.piece_count * (packing + piece)
     piece = 0.0
-    for phase in job.phases:
+    for phase, members in job.launched.items():
         # Results that lie apart use only some of each memory sector.
         apart = phase[2].target_step // tile.run.phases
         waste = min(apart, tile.unit) if job.product.patch[2] < 8 else 2
-        memory = memory_cost(device, reading + results * waste)
+        memory = memory_cost(device, reading + len(members) * results * waste)
         piece += LAUNCH + overlapped(_correlating_cost(job, phase, shape), memory)
-    filters = len(job.phases) * LAUNCH + memory_cost(device, 2 * job.filter_bytes)
+    filters = ceil_div(len(job.phases), MOST_PHASES) * LAUNCH + memory_cost(device, 2 * job.filter_bytes)
     return job.part_count * (filters + job.piece_count * (packing + piece))
 
 

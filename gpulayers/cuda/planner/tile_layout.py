@@ -13,7 +13,7 @@ from ...specs.windows import Sizes, ceil_div, pieces, round_up
 from ..devices import Device
 from . import brick_choice
 from .bricks import Brick
-from .tile_products import Phase, Product, envelope
+from .tile_products import Phase, Product, cover, envelope
 from .tile_shapes import CHUNK_BYTES, UNIT_BYTES, Math, Tile
 
 # Kernels address each scratch array with 32 bits.
@@ -26,6 +26,8 @@ _AMPLE_BYTES, _AMPLE_WAVES = 32 * 2**20, 16
 _LEAST_SPLIT_STAGES = 4
 # Blocks that take more bricks save little, and adapt less to a device that has other work too.
 _MOST_TURNS = 16
+# That one launch computes, or packs the filters of.
+MOST_PHASES = 8
 
 
 class Box(NamedTuple):
@@ -146,13 +148,30 @@ class Job:
         along = zip(phase, self.walked_taps(phase), self.packed((1,) * 4).gathered, strict=True)
         return tuple(axis._replace(taps=taps, stride=1 if gathers else axis.stride) for axis, taps, gathers in along)
 
+    def _best_brick(self, phase: Phase, phase_taps: Sizes = ()) -> Brick | None:
+        product = self.product
+        row_tiles = product.groups * ceil_div(product.rows, self.tile.shape.rows)
+        return brick_choice.best(
+            self.tile, self.seen(phase), product.batch, self.channels, self.device, row_tiles, phase_taps
+        )
+
+    @functools.cached_property
+    def _merged(self) -> tuple[Phase, Brick] | None:
+        """The cover of all phases and its brick, if one halo can serve them."""
+        whole = cover(list(self.phases)) if self.tile.halo and 1 < len(self.phases) <= MOST_PHASES else None
+        brick = whole and self._best_brick(whole, tuple(math.prod(self.walked_taps(phase)) for phase in self.phases))
+        return (whole, brick) if whole and brick else None
+
+    @property
+    def launched(self) -> dict[Phase, tuple[Phase, ...]]:
+        """The phases of each launch, by their cover."""
+        return {self._merged[0]: self.phases} if self._merged else {phase: (phase,) for phase in self.phases}
+
     @functools.cached_property
     def _bricks(self) -> dict[Phase, Brick | None]:
-        batch = self.product.batch
-        return {
-            phase: brick_choice.best(self.tile, self.seen(phase), batch, self.channels, self.device)
-            for phase in self.phases
-        }
+        if self._merged:
+            return dict.fromkeys((self._merged[0], *self.phases), self._merged[1])
+        return {phase: self._best_brick(phase) for phase in self.phases}
 
     @property
     def is_possible(self) -> bool:

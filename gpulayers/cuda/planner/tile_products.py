@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from ...specs.windows import ConvProblem, Sizes, Window, ceil_div
-from .tile_shapes import Run
+from .tile_shapes import SLIDING, Run
 
 # Longer runs take too long to compile.
 _MOST_RUN = 7
@@ -153,6 +153,11 @@ def unrolled_run(product: Product) -> Run:
     return Run(next(length for length in range(_MOST_RUN, 0, -1) if taps % length == 0))
 
 
+def may_slide(product: Product) -> bool:
+    """Whether neighbouring lines of results read the same lines of the source, with the taps of a sliding run."""
+    return [(height.taps, height.stride) for _, height, _ in product.phases] == [(SLIDING.taps, 1)]
+
+
 def interleaving_run(window: Window) -> Run | None:
     """At stride 2, a block that computes the even and the odd inputs of a line writes whole memory sectors."""
     taps = window.kernel[2]
@@ -169,6 +174,22 @@ def envelope(phases: list[Phase]) -> Phase:
         positions = max(axis.positions for axis in alike)
         axes.append(alike[0]._replace(start=start, reach=stop - start, positions=positions))
     return tuple(axes)
+
+
+def cover(phases: list[Phase]) -> Phase | None:
+    """The envelope with the taps of all phases, if those lie on one lattice."""
+    axes = []
+    for whole, alike in zip(envelope(phases), zip(*phases, strict=True), strict=True):
+        if any((axis.start - whole.start) % whole.dilation for axis in alike):
+            return None
+        axes.append(whole._replace(taps=max(taps_in(whole, axis).stop for axis in alike)))
+    return tuple(axes)
+
+
+def taps_in(whole: Axis, axis: Axis) -> range:
+    """Which of a cover's taps are those of a phase."""
+    first = (axis.start - whole.start) // whole.dilation
+    return range(first, first + axis.taps)
 
 
 def _phases(window: Window, axis: int) -> tuple[Axis, ...]:

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...specs.windows import Sizes, ceil_div, round_up
+from ..devices import H100, Device
 from . import bricks, halo_schedule
 from .structs import carry, cells, dense_steps, divisor, dot, wrapped
 from .tile_costs import split_reduction
-from .tile_layout import Box, Job, Packed, Part
-from .tile_products import Axis, Phase
+from .tile_layout import MOST_PHASES, Box, Job, Packed, Part
+from .tile_products import Axis, Phase, Product
 from .tile_shapes import CHUNK_BYTES, UNIT_BYTES
 
 PACKING_THREADS = 256
-_MOST_PHASES = 8  # whose filters one launch packs
 _MOST_BLOCKS_Y, _MOST_REPEATS = 65535, 16
+_RESIDENT_THREADS = 2048  # of a multiprocessor, in the leanest kernels
 # The blocks whose registers fit a multiprocessor, by the size of an element. Only speed depends on them.
 _PACKING_RESIDENT = {
     2: {"pack_lines": 3, "pack_positions": 8, "pack_windows": 4},
@@ -44,32 +45,47 @@ def launches(job: Job) -> Iterator[Launch]:
 def _correlate(job: Job, part: Part) -> Iterator[Launch]:
     filters = [_filters(job, phase, part) for phase in job.phases]
     origins = list(itertools.accumulate((each["items"] * UNIT_BYTES for each in filters), initial=job.bias_bytes))
-    for first in range(0, len(filters), _MOST_PHASES):
-        some = slice(first, first + _MOST_PHASES)
-        grid = ceil_div(2 * max(each["items"] for each in filters[some]), PACKING_THREADS), len(filters[some])
-        phases = {"firsts": origins[some], "jobs": filters[some]}
-        yield Launch("pack_filters", grid, ("weight", "bias", "filters"), (phases,))
+    for first in range(0, len(filters), MOST_PHASES):
+        some = slice(first, first + MOST_PHASES)
+        yield filter_packing(filters[some], origins[some], job.tile.itemsize, job.device)
     for box in job.boxes():
         if job.packs:
             yield _pack_source(job, part, box)
-        for phase, origin in zip(job.phases, origins, strict=False):
-            along = zip(phase, box.first[1:], box.shape[1:], strict=True)
-            extent = (box.shape[0], *(min(length, axis.positions - at) for axis, at, length in along))
-            if min(extent) > 0:
-                yield _correlation(job, phase, part, box, extent, origin)
+        for whole, phases in job.launched.items():
+            if present := {phase: origins[job.phases.index(phase)] for phase in phases if min(_extent(phase, box)) > 0}:
+                yield _correlation(job, whole, present, part, box)
 
 
-def _correlation(job: Job, phase: Phase, part: Part, box: Box, extent: Sizes, filter_origin: int) -> Launch:
-    """`extent` is what the phase has of the box."""
-    tile, row_tiles = job.tile, ceil_div(len(part.rows), job.tile.shape.rows)
+def filter_packing(filters: list[dict[str, Any]], origins: list[int], itemsize: int, device: Device) -> Launch:
+    """For the `Filters` of some phases, and the bytes at which they start in the packed array."""
+    items, unit = max(each["items"] for each in filters), UNIT_BYTES // itemsize
+    few = items * unit * len(filters) <= device.multiprocessors * _RESIDENT_THREADS
+    name, threads = ("pack_few_filters", unit * items) if few else ("pack_filters", 2 * items)
+    grid = ceil_div(threads, PACKING_THREADS), len(filters)
+    return Launch(name, grid, ("weight", "bias", "filters"), ({"firsts": origins, "jobs": filters},))
+
+
+def _extent(phase: Phase, box: Box) -> Sizes:
+    """What the phase has of the box."""
+    along = zip(phase, box.first[1:], box.shape[1:], strict=True)
+    return box.shape[0], *(min(length, axis.positions - at) for axis, at, length in along)
+
+
+def _correlation(job: Job, whole: Phase, filter_origins: dict[Phase, int], part: Part, box: Box) -> Launch:
+    """Of the phases in `filter_origins`, whose cover is `whole`."""
+    tile, row_tiles, extent = job.tile, ceil_div(len(part.rows), job.tile.shape.rows), _extent(whole, box)
     if tile.halo:
-        correlation = halo_schedule.correlation(job, phase, part, box, extent)
-        along = job.sharers(phase, extent)
+        correlation = halo_schedule.correlation(job, whole, list(filter_origins), part, box, extent)
+        for (phase, origin), fields in zip(filter_origins.items(), correlation["phases"], strict=True):
+            grid = _extent(phase, box)[1:]
+            target, correlation["target_steps"] = _target(job, phase, part, box, grid)
+            fields |= {"filter_origin": origin, "depth": grid[0], "height": grid[1], "target": target}
+        along = job.sharers(whole, extent)
     else:
         along = ceil_div(math.prod(extent), tile.shape.columns)
-        correlation = _plain_correlation(job, phase, box, extent) | {"position_tiles": divisor(along)}
+        correlation = _plain_correlation(job, whole, box, extent) | {"position_tiles": divisor(along)}
+        correlation |= {"filter_origin": filter_origins[whole], "target": _target(job, whole, part, box, extent[1:])[0]}
     correlation |= {"row_tiles": divisor(row_tiles), "rows": len(part.rows), "units": job.units}
-    correlation |= {"filter_origin": filter_origin, **_target(job, phase, part, box, extent[1:])}
     arrays = ("packed", "filters", "result", "totals", *["moments"] * tile.halo)
     return Launch(tile.kernel, (len(part.groups) * row_tiles * along,), arrays, (correlation,), (32 * tile.warps,))
 
@@ -102,7 +118,8 @@ def _plain_correlation(job: Job, phase: Phase, box: Box, extent: Sizes) -> dict[
     }
 
 
-def _target(job: Job, phase: Phase, part: Part, box: Box, grid: Sizes) -> dict[str, Any]:
+def _target(job: Job, phase: Phase, part: Part, box: Box, grid: Sizes) -> tuple[dict[str, Any], Sizes]:
+    """A Target, and the steps between its samples, planes, lines and positions."""
     product, phases = job.product, job.tile.run.phases
     volume, *lines = dense_steps(product.target)
     group_step = product.rows // math.prod(product.patch) * volume
@@ -135,7 +152,7 @@ def _target(job: Job, phase: Phase, part: Part, box: Box, grid: Sizes) -> dict[s
         "sample_positions": divisor(math.prod(grid)),
         "sample_step": steps[0],
     }
-    return {"target": target, "target_steps": steps}
+    return target, steps
 
 
 def _slot_lengths(job: Job, phase: Phase) -> Sizes:
@@ -171,8 +188,14 @@ def _reduce(job: Job, part: Part) -> Iterator[Launch]:
 
 
 def partial_sum(partials: dict[str, Any], filters: dict[str, Any], item_bytes: int) -> Launch:
+    """Teams of threads share the splits, as far as that fills a large device."""
     threads = filters["items"] * item_bytes // CHUNK_BYTES + partials["all_rows"]
-    teams = 1 << min(max(partials["splits"] // 4, 1).bit_length() - 1, 5)  # each adds some of the splits
+
+    def duration(teams: int) -> float:
+        waves = ceil_div(threads * teams, H100.multiprocessors * _RESIDENT_THREADS)
+        return waves * (ceil_div(partials["splits"], teams) + 0.5)
+
+    teams = min((1 << power for power in range(8)), key=duration)
     block, summed = (PACKING_THREADS // teams, teams), ("partials", "result", "grad_bias")
     return Launch("sum_partials", (ceil_div(threads, block[0]),), summed, (partials, filters), block)
 
@@ -283,17 +306,20 @@ def _sharers(turns: int, across: int, slots: int) -> int:
 
 
 def _filters(job: Job, phase: Phase, part: Part) -> dict[str, Any]:
-    return filters_of(job.product, phase, part, job.folded_taps(phase), job.tile.unit)
+    return filters_of(job.product, phase, part, job.folded_taps(phase), job.tile.unit, job.tile.run.axes)
 
 
-def filters_of(product: Product, phase: Phase, part: Part, folded: Sizes, unit: int) -> dict[str, Any]:
-    """A Filters. The `folded` taps count as channels."""
+def filters_of(
+    product: Product, phase: Phase, part: Part, folded: Sizes, unit: int, order: Sizes = (0, 1, 2)
+) -> dict[str, Any]:
+    """A Filters. The `folded` taps count as channels, and the others are numbered along the axes in `order`."""
     taps = tuple(axis.taps // count for axis, count in zip(phase, folded, strict=True))
     channels = product.channels * math.prod(folded)
     volume, *lines = dense_steps(product.kernel)
     tap_steps = [axis.tap_step * line for axis, line in zip(phase, lines, strict=True)]
     group_step = product.rows * product.channels * volume
     corner = dot((axis.first_tap for axis in phase), lines)
+    taps, ordered_steps = (tuple(along[axis] for axis in order) for along in (taps, tap_steps))
     return {
         "items": len(part.groups) * len(part.rows) * ceil_div(channels, unit) * math.prod(taps),
         "rows": divisor(len(part.rows)),
@@ -305,7 +331,7 @@ def filters_of(product: Product, phase: Phase, part: Part, folded: Sizes, unit: 
         "origin": part.groups.start * group_step + part.rows.start * product.row_step + corner,
         "group_step": group_step,
         "row_step": product.row_step,
-        "tap_carry": carry(taps, (0, *tap_steps)),
+        "tap_carry": carry(taps, (0, *ordered_steps)),
         "channel_carry": carry(folded, (product.channel_step, *tap_steps)),
         "folds": math.prod(folded) > 1,
         "channel_step": product.channel_step,

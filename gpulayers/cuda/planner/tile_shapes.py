@@ -42,11 +42,17 @@ class Shape(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The taps that halo_correlate.cu unrolls. With two phases, they feed even and odd results of a line in turn."""
+    """The taps that a halo kernel unrolls. With two phases, they feed even and odd results of a line in turn."""
 
     taps: int = 1
     phases: int = 1
     first_phase: int = 0
+    slides: bool = False  # whether they lie along H, so that neighbouring lines share what they load
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The order in which taps are numbered."""
+        return (0, 2, 1) if self.slides else (0, 1, 2)
 
     def shift(self, tap: int) -> int:
         """How much further along the source a tap reads than the first, with two phases."""
@@ -55,6 +61,10 @@ class Run(NamedTuple):
     @property
     def reach(self) -> int:
         return self.shift(self.taps - 1)
+
+
+SLIDING = Run(3, slides=True)
+SLIDING_STEPS = 8  # as in halo_grad_weight.cu
 
 
 def _shapes(*entries: tuple[int, int, int, int]) -> tuple[Shape, ...]:
@@ -92,12 +102,18 @@ _HALO_SHAPES = {
     "correlating wgmma": _shapes(
         (64, 128, 4, 1), (64, 256, 4, 1), (64, 256, 4, 2), (64, 384, 4, 3), (64, 512, 4, 2), (128, 256, 4, 2)
     ),
+    "correlating sliding": _shapes(
+        (16, 512, 1, 4), (16, 1024, 1, 8), (32, 256, 1, 4), (32, 512, 1, 4), (32, 1024, 1, 8)
+    ),
+    "correlating sliding wgmma": _shapes((32, 512, 1, 8), (32, 1024, 1, 8)),
     "reducing": _shapes(
         *((16, 192, 1, 4), (16, 448, 1, 4), (16, 896, 1, 8), (32, 128, 1, 4), (32, 192, 1, 4), (32, 320, 1, 4)),
         *((32, 448, 1, 4), (32, 896, 1, 8), (64, 128, 2, 2), (64, 448, 2, 4), (64, 576, 2, 6), (128, 288, 4, 2)),
     ),
     "reducing strict": _shapes((16, 432, 1, 9), (32, 288, 2, 6), (64, 144, 4, 3)),
     "reducing wgmma": _shapes((64, 256, 1, 4), (64, 512, 1, 8), (64, 576, 1, 12), (128, 256, 1, 8)),
+    "reducing sliding": _shapes((16, 448, 1, 4), (16, 896, 1, 8), (32, 448, 1, 4), (32, 896, 1, 8)),
+    "reducing sliding wgmma": _shapes((32, 448, 1, 4), (32, 896, 1, 8), (64, 576, 1, 12)),
 }
 
 
@@ -169,7 +185,7 @@ class Tile:
             **{"STEPS": self.steps, "STAGES": self.stages, "SHARED_BYTES": self.shared_bytes},
             **{"MATH": self.math, "RESIDENT": self.resident, "WARPGROUPS": self.warpgroups, "CHAINS": self.chains},
             **{"HALO": self.halo, "BUFFER_BYTES": self.buffer_bytes, "IN_PLACE": self.in_place},
-            **{"RUN": run.taps, "PHASES": run.phases, "FIRST_PHASE": run.first_phase},
+            **{"RUN": run.taps, "PHASES": run.phases, "FIRST_PHASE": run.first_phase, "SLIDES": run.slides},
         }
 
 
@@ -196,7 +212,9 @@ def tiles(reduces: bool, math: Math, itemsize: int, device: Device, chains: bool
 @functools.cache
 def halo_tiles(reduces: bool, math: Math, itemsize: int, device: Device, run: Run) -> tuple[Tile, ...]:
     """Their two buffers take all the shared memory that there is, with about eight warps on a multiprocessor."""
-    family = "reducing" if reduces else "correlating"
+    if run.slides and math != Math.HALF:
+        return ()
+    family = ("reducing" if reduces else "correlating") + " sliding" * run.slides
     offered = [(shape, False) for shape in _HALO_SHAPES[f"{family} strict" if math.is_strict else family]]
     if device.compiles_wgmma and (math == Math.HALF or (math == Math.TF32 and not reduces)):
         offered += [(shape, True) for shape in _HALO_SHAPES[f"{family} wgmma"]]

@@ -41,18 +41,18 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
     """
     run, (rows, columns, _, _), depth = tile.run, tile.shape, (tile.stages + 1) * tile.steps
     taps, stride, width = run.taps if run.taps > 1 else 3, run.phases, 2 * _ALIGNED
-    kernel = (1, 2, taps)
+    kernel = (1, taps, 2) if run.slides else (1, 2, taps)
     # The padding decides which of two phases comes first.
-    before = run.first_phase + taps - 1 if stride > 1 else (kernel[2] - 1) // 2
+    before = run.first_phase + taps - 1 if stride > 1 else (taps - 1) // 2
     pass_name = "grad_weight" if tile.reduces else "grad_input" if stride > 1 else "forward"
 
-    def problem(rows: int, channels: int, lines: int, width: int, planes: int = 1) -> ConvProblem:
-        """`width` is that of the kernel's positions."""
+    def problem(rows: int, channels: int, lines: int, width: int, planes: int = 1, apart: int = 1) -> ConvProblem:
+        """`width` is that of the kernel's positions, and `apart` the stride along H."""
         lines = max(lines, kernel[1])
         if pass_name == "grad_input":
             rows, channels = channels, rows
-        window = (planes, lines, stride * width), (1, lines, width), (planes, *kernel[1:]), (1, 1, stride), (1, 1, 1)
-        return ConvProblem(1, channels, rows, 1, Window(*window, (0, 1, before)))
+        sizes = (planes, apart * (lines - 1) + 1, stride * width), (1, lines, width), (planes, *kernel[1:])
+        return ConvProblem(1, channels, rows, 1, Window(*sizes, (1, apart, stride), (1, 1, 1), (0, 1, before)))
 
     if tile.reduces:  # columns are channels times taps, and the sum goes over positions
         positions = tile.buffer_bytes * (tile.resident + 1) // (rows * tile.itemsize) or depth * tile.unit
@@ -67,6 +67,8 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
         yield problem(3, 3, 3, odd), pass_name, dataclasses.replace(plan, fold=1)
     if tile.halo:  # too many taps for one halo
         yield problem(3, 3, 3, width, 64 // taps + 1), pass_name, plan
+    if stride > 1:  # several phases in one launch
+        yield problem(3, 3, 3, width, apart=2), pass_name, plan
     if tile.chains:
         yield problem(3, 64, 2, width, tile_shapes.CHAIN_PRODUCTS * stride // (48 * taps) + 1), pass_name, plan
 
