@@ -268,8 +268,9 @@ def test_probes_are_small_and_run_the_kernels_of_full_sized_layers(device, case,
             assert steps.kernels == kernels
             assert small.problem.flops < 2**27
         if plan.tile:
+            probing = dataclasses.replace(device, multiprocessors=1)
             reached = [
-                launched(dataclasses.replace(request, problem=small, pass_name=name), same_tile, device)
+                launched(dataclasses.replace(request, problem=small, pass_name=name), same_tile, probing)
                 for small, name, same_tile in probes.tile_problems(plan.tile)
             ]
             assert launched(request, plan, device) <= set().union(*reached)

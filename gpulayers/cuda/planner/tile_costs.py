@@ -101,5 +101,6 @@ def _fewer_splits(job: Job) -> Iterator[Job]:
 def _waves_cost(job: Job, blocks: int, per_block: float) -> float:
     """A wave takes as long when it is partly empty. Other resident blocks work while one starts or ends."""
     tile = job.tile
-    ends = (_START + tile.sum_registers * tile.warps * 2) / tile.resident
+    stores_once = tile.reduces or not tile.halo  # otherwise that is part of each brick's cost
+    ends = (_START + stores_once * tile.sum_registers * tile.warps * 2) / tile.resident
     return ceil_div(blocks, job.slots) * tile.resident * (per_block + ends)

@@ -19,6 +19,7 @@ from .tile_shapes import CHUNK_BYTES, UNIT_BYTES
 PACKING_THREADS = 256
 _MOST_BLOCKS_Y, _MOST_REPEATS = 65535, 16
 _RESIDENT_THREADS = 2048  # of a multiprocessor, in the leanest kernels
+_FEW_ITEMS = 128  # of filters, whose channels those threads could take singly
 # The blocks whose registers fit a multiprocessor, by the size of an element. Only speed depends on them.
 _PACKING_RESIDENT = {
     2: {"pack_lines": 3, "pack_positions": 8, "pack_windows": 4},
@@ -59,7 +60,7 @@ def _correlate(job: Job, part: Part) -> Iterator[Launch]:
 def filter_packing(filters: list[dict[str, Any]], origins: list[int], itemsize: int, device: Device) -> Launch:
     """For the `Filters` of some phases, and the bytes at which they start in the packed array."""
     items, unit = max(each["items"] for each in filters), UNIT_BYTES // itemsize
-    few = items * unit * len(filters) <= device.multiprocessors * _RESIDENT_THREADS
+    few = items * len(filters) <= device.multiprocessors * _FEW_ITEMS
     name, threads = ("pack_few_filters", unit * items) if few else ("pack_filters", 2 * items)
     grid = ceil_div(threads, PACKING_THREADS), len(filters)
     return Launch(name, grid, ("weight", "bias", "filters"), ({"firsts": origins, "jobs": filters},))
