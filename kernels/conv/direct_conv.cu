@@ -36,20 +36,20 @@ DEVICE void careful_tile(const T* grad_output, const T* weight, T* grad_input, c
     }
 }
 
-// Overwrites `targets`. One thread for each (sample, group, block of planes, tile). `bias` may be null.
+// Overwrites `targets`. One lane for each of `tiles` (sample, group, block of planes, tile). `bias` may be null.
 // ONE_SOURCE drops the loop over source planes, whose invariants would crowd the registers of a depthwise layer.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     direct_conv(const T* __restrict__ sources, const T* __restrict__ weight, const T* __restrict__ bias, T* __restrict__ targets,
-                Window window, Tiling tiling, i64 threads) {
-    i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
-    if (index >= threads) return;
+                Window window, Tiling tiling, i64 tiles) {
+    const Turn turn = turn_in(warp_number(), tiles, tiling);
+    i64 index = turn.index;
     const auto& source_size = TRANSPOSED ? window.output : window.input;
     const auto& target_size = TRANSPOSED ? window.input : window.output;
     const Point origin = take_tile(index, tiling);
     const int first_plane = take_digit(index, tiling.plane_blocks) * PLANES;
     const i64 sample_group = index, group = take_digit(index, tiling.groups), taps = volume_of(window.kernel);
 
-    Acc sums[PLANES][TILE_D][TILE_H][TILE_W] = {};
+    Acc sums[PLANES][TILE_D][TILE_H][TILE_W] = {}, weights_times_zero{};
 #pragma unroll 1
     for (int source_plane = 0; source_plane < (ONE_SOURCE ? 1 : tiling.source_planes); source_plane++) {
         const T* volume = sources + (sample_group * tiling.source_planes + source_plane) * volume_of(source_size);
@@ -67,16 +67,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll 1
                 for (int tap_w = 0; tap_w < AlongW::rolled_taps(window); tap_w++, first_tap += UNROLLED_TAPS) {
                     const Point first = first_source(window, origin, {tap_d, tap_h, tap_w});
-                    if (TRANSPOSED &&
-                        ((AlongD::ROLLED && !inside(first.d, source_size[D])) || (AlongH::ROLLED && !inside(first.h, source_size[H])) ||
-                         (AlongW::ROLLED && !inside(first.w, source_size[W]))))
-                        continue;
+                    const bool misses = (AlongD::ROLLED && !inside(first.d, source_size[D])) ||
+                                        (AlongH::ROLLED && !inside(first.h, source_size[H])) ||
+                                        (AlongW::ROLLED && !inside(first.w, source_size[W]));
+                    if (TRANSPOSED && AlongD::ROLLED && (AlongW::ROLLED ? misses : __all_sync(ALL_LANES, misses))) continue;
                     Acc weights[PLANES][UNROLLED_TAPS];
                     UNROLLED(p, PLANES) UNROLLED(t, UNROLLED_TAPS) weights[p][t] = Acc(filters[p][first_tap + t]);
-                    Acc weights_times_zero{};
                     UNROLLED(p, PLANES) UNROLLED(t, UNROLLED_TAPS) weights_times_zero += weights[p][t] * 0;
-                    if (TRANSPOSED && !AlongW::ROLLED && weights_times_zero != 0)
-                        return careful_tile(sources, weight, targets, window, tiling, sample_group, group, first_plane, origin);
                     for_each_row(volume, source_size, first, [&](int d, int h, int tap, const Acc* row) {
                         UNROLLED(t, AlongW::TAPS) UNROLLED(w, TILE_W) {
                             const int source = AlongW::source(w, t);
@@ -86,6 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 }
     }
 
+    if (!turn.computes) return;
+    if (TRANSPOSED && !AlongW::ROLLED && weights_times_zero != 0)
+        return careful_tile(sources, weight, targets, window, tiling, sample_group, group, first_plane, origin);
     UNROLLED(p, PLANES) {
         const int plane = first_plane + p;
         if (plane >= tiling.target_planes) break;

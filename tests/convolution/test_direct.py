@@ -248,8 +248,9 @@ def test_counts_at_full_size(direct, cuda, name, dtype):
         direct.grad_input(problem, grad_output, weight)
         direct.grad_weight(problem, x, grad_output, True)
     launches = [launch for launch in counts.launches if launch.name.startswith("direct_")]
-    assert len(launches) == 3
-    for launch in launches:
+    assert len(launches) == 4  # the last adds up the weight gradient's splits
+    assert len(counts.launches) == 4
+    for launch in launches[:3]:
         assert launch.local_bytes == launch.shared_wavefronts == 0
         assert launch.ideal_global_sectors >= 0.8 * launch.global_sectors
         resident = 65536 // (math.ceil(launch.registers / 8) * 8 * launch.threads_per_block)

@@ -22,12 +22,14 @@ _MOST_PAIRS_HALF, _MOST_PAIRS = 16, 64
 _MOST_PACK_BYTES = 16
 # Registers for a tile's targets and for its taps.
 _TILE_REGISTERS, _TAP_REGISTERS = 64, 56
+# For those and all its sources. A weight gradient keeps its targets throughout, and would spill beyond this.
+_GRAD_WEIGHT_REGISTERS = 224
 # Of one tile. They keep compiling under two seconds.
 _MOST_PRODUCTS, _MOST_LOADS, _MOST_VISITS = 1800, 128, 7000
 # Compiled-in offsets stay far from overflowing.
 _MOST_OFFSET = 2**16
 # Several waves of a large GPU. Fixed, so that the order of sums depends on shapes alone.
-_REDUCING_WARPS = 132 * 64
+_REDUCING_WARPS = 132 * 48
 
 
 class Sweep(NamedTuple):
@@ -49,6 +51,7 @@ class Tile:
     source_pack: int = 1
     target_pack: int = 1
     sweeps: tuple[Sweep, ...] = (Sweep(),) * 3
+    shuffles: bool = False  # whether lanes hand each other the sources that their tiles share along W
 
     @property
     def unrolled_taps(self) -> int:
@@ -66,30 +69,58 @@ class Tile:
             for name, value in sweep._asdict().items()
         }
         packs = {"SOURCE_PACK": self.source_pack, "TARGET_PACK": self.target_pack}
-        return {"TRANSPOSED": self.transposed, "PLANES": self.planes, **packs, **by_axis}
+        return {"TRANSPOSED": self.transposed, "PLANES": self.planes, "SHUFFLES": self.shuffles, **packs, **by_axis}
 
     def pitch(self, axis: int) -> int:
         sweep = self.sweeps[axis]
         return sweep.dilation if sweep.stride == 1 and (axis < 2 or self.source_pack == 1) else 1
 
-    def counts(self, size: Sizes) -> Sizes:
-        """How many tiles cover a volume of targets, on each axis."""
+    @property
+    def own(self) -> int:
+        """The sources from one tile to the next along W."""
+        along = self.sweeps[2]
+        return along.tile // along.stride if self.transposed else along.tile * along.stride
+
+    def counts(self, window: Window) -> Sizes:
+        """How many tiles cover the targets on each axis. With shuffles, a row's tiles must cover its sources too."""
+        sources, targets = (window.output, window.input) if self.transposed else (window.input, window.output)
         counts = []
         for axis, sweep in enumerate(self.sweeps):
-            whole, rest = divmod(size[axis], sweep.tile * self.pitch(axis))
+            whole, rest = divmod(targets[axis], sweep.tile * self.pitch(axis))
             counts.append(whole * self.pitch(axis) + min(rest, self.pitch(axis)))
-        return tuple(counts)
+        return *counts[:2], max(counts[2], ceil_div(sources[2], self.own) * self.shuffles)
 
-    def loads(self, axis: int) -> int:
-        """How many packs of sources the tile spans on an axis."""
+    def span(self, axis: int) -> tuple[int, int]:
+        """The first and the last source that the first tile reads on an axis."""
         kernel, stride, dilation, before, tile = self.sweeps[axis]
         reach, last_target = max(kernel - 1, 0) * dilation, (tile - 1) * self.pitch(axis)
         if self.transposed:
-            first, last = ceil_div(before - reach, stride), (last_target + before) // stride
-        else:
-            first, last = -before, last_target * stride + reach - before
-        pack = self.source_pack if axis == 2 else 1
+            return ceil_div(before - reach, stride), (last_target + before) // stride
+        return -before, last_target * stride + reach - before
+
+    def packs(self, axis: int) -> int:
+        """How many packs of sources the tile spans on an axis."""
+        (first, last), pack = self.span(axis), self.source_pack if axis == 2 else 1
         return (last - first // pack * pack) // (self.pitch(axis) * pack) + 1
+
+    @property
+    def loads_in_row(self) -> int:
+        return self.own // self.source_pack if self.shuffles else self.packs(2)
+
+    @property
+    def rows(self) -> int:
+        """Of sources."""
+        return self.packs(0) * self.packs(1)
+
+    @property
+    def inner_lanes(self) -> range:
+        """The lanes that find in their own warp all the neighbours that they need."""
+        first, last = self.span(2) if self.shuffles else (0, 0)
+        return range(max(0, -(first // self.own)), WARP - max(0, last // self.own))
+
+    def computing_lanes(self, tiles_in_row: int) -> range:
+        """The inner lanes or, if that is more, as many whole rows as a warp holds."""
+        return max(range(WARP // tiles_in_row * tiles_in_row), self.inner_lanes, key=len)
 
 
 def applies(problem: ConvProblem, dtype: DType, pass_name: str) -> bool:
@@ -115,24 +146,24 @@ def choose_tile(problem: ConvProblem, dtype: DType, pass_name: str) -> Tile:
         return rolled
     planes = (problem.channels if transposed else problem.filters) // problem.groups
     tiles = (
-        Tile(transposed, block, *((outputs, inputs) if transposed else (inputs, outputs)), sweeps)
+        Tile(transposed, block, *((outputs, inputs) if transposed else (inputs, outputs)), sweeps, shuffles)
         for inputs, outputs in _packs(window, dtype)
         for block in range(1, min(planes, 4) + 1)
         for sweeps in _sweeps(window, transposed, outputs, may_roll_width=inputs == outputs == 1)
+        for shuffles in ((False, True) if sweeps[2].kernel > 1 else (False,))
     )
     most_products = _MOST_PRODUCTS
     if not problem.channels == problem.filters == problem.groups:  # walking several planes takes registers of its own
         most_products = _MOST_PRODUCTS * 2 // (3 * _words(dtype))
     fitting = (tile for tile in tiles if _products(tile) <= most_products and _fits(tile, dtype))
+    if pass_name == "grad_weight":
+        fitting = (tile for tile in fitting if _all_registers(tile, dtype) <= _GRAD_WEIGHT_REGISTERS)
     return min(fitting, key=lambda tile: _cost(tile, planes, window, dtype), default=rolled)
 
 
-def split_reduction(tiles: int, warps_per_split: int, row_bytes: int, workspace_bytes: int) -> tuple[int, int]:
-    """How many splits the weight gradient's sum has, and how many tiles each. One split needs no scratch memory."""
-    affordable = workspace_bytes * 7 // 8 // row_bytes  # adding up the rows takes a little more
-    splits = max(1, min(_REDUCING_WARPS // warps_per_split, affordable))
-    run = ceil_div(tiles, splits * WARP) * WARP
-    return ceil_div(tiles, run), run
+def splits_of(rounds: int, warps_per_split: int, affordable: int) -> int:
+    """Into how many parts the weight gradient's sum is split. A single part needs no scratch memory."""
+    return max(1, min(_REDUCING_WARPS // warps_per_split, affordable, rounds))
 
 
 def _packs(window: Window, dtype: DType) -> list[tuple[int, int]]:
@@ -148,7 +179,7 @@ def _sweeps(window: Window, transposed: bool, outputs: int, may_roll_width: bool
     options = []
     for axis, geometry in enumerate(zip(window.kernel, window.stride, window.dilation, window.before, strict=True)):
         kernel, stride, _, _ = geometry
-        lengths = (outputs,) if axis == 2 else (1, 2, 4) if kernel > 1 else (1,)
+        lengths = (outputs,) if axis == 2 else (1, 2, 4, 8)[: 3 + (axis == 1 and outputs < 8)] if kernel > 1 else (1,)
         options.append([Sweep(*geometry, length * (stride if transposed else 1)) for length in lengths])
     return [
         (Sweep(),) * rolled + unrolled
@@ -167,14 +198,20 @@ def _words(dtype: DType) -> int:
     return dtypes.accumulator(dtype).itemsize // 4
 
 
+def _all_registers(tile: Tile, dtype: DType) -> int:
+    sources = tile.rows * tile.loads_in_row * ceil_div(tile.source_pack * dtype.itemsize, 4)
+    return sources + (tile.targets + tile.planes * tile.unrolled_taps) * _words(dtype)
+
+
 def _fits(tile: Tile, dtype: DType) -> bool:
-    words, rows = _words(dtype), tile.loads(0) * tile.loads(1)
+    words, rows = _words(dtype), tile.rows
     return (
         all(max(sweep.stride, sweep.dilation, abs(sweep.before)) <= _MOST_OFFSET for sweep in tile.sweeps)
         and tile.targets * words <= _TILE_REGISTERS
         and tile.planes * tile.unrolled_taps * words <= _TAP_REGISTERS
-        and tile.loads(2) * tile.source_pack * words <= 48
-        and rows * tile.loads(2) <= _MOST_LOADS
+        and tile.packs(2) * tile.source_pack * words <= 48
+        and rows * tile.packs(2) <= _MOST_LOADS
+        and (not tile.shuffles or (len(tile.inner_lanes) >= WARP // 2 and tile.own * words <= 48))
         and rows * tile.targets * tile.sweeps[2].kernel <= _MOST_VISITS
     )
 
@@ -183,9 +220,16 @@ def _cost(tile: Tile, planes: int, window: Window, dtype: DType) -> float:
     """About the issue slots spent for each useful product. A load also pays for its address and its time in L1."""
     along = tile.sweeps[2]
     # That time goes by how far apart the lanes' packs lie, gaps included.
-    apart = along.tile // along.stride if tile.transposed else along.tile * along.stride
-    loads = math.prod(map(tile.loads, range(3))) * (4 + min(apart * dtype.itemsize, 128) / 2)
+    row = tile.loads_in_row * (8 + min(tile.own * dtype.itemsize, 128) / 2)
+    if tile.shuffles:
+        first, last = tile.span(2)
+        row += 2 * _words(dtype) * sum(not 0 <= source < tile.own for source in range(first, last + 1, tile.pitch(2)))
     steps = window.taps // tile.unrolled_taps
-    step = _products(tile) + loads + 4 * tile.planes * tile.unrolled_taps + 20
+    step = _products(tile) + tile.rows * row + 4 * tile.planes * tile.unrolled_taps + 20
     gaps = tile.targets * (min(along.tile / tile.target_pack, 8) - 1) * dtype.itemsize  # in what its stores touch
-    return (steps * step + gaps + 150) / tile.targets * tile.planes * ceil_div(planes, tile.planes)
+    return (
+        (steps * step + gaps + 150)
+        / (tile.targets * len(tile.inner_lanes))
+        * tile.planes
+        * ceil_div(planes, tile.planes)
+    )

@@ -8,11 +8,11 @@ from typing import Any
 import cupy
 
 from ....core import dtypes
-from ....core.arrays import Array, dense
+from ....core.arrays import Array
 from ....specs.windows import ConvProblem, Sizes, ceil_div
-from ...launch import kernel
+from ...launch import BLOCK, kernel
+from ...launch.teams import team_for
 from ...planner import Request, direct_plan
-from ..bias import sum_rows
 
 
 def prepared(request: Request, tile: direct_plan.Tile, shape: Sizes) -> Correlation | GradWeight:
@@ -23,11 +23,11 @@ class Correlation:
     """The output from the input, or the input gradient from the output gradient."""
 
     def __init__(self, request: Request, tile: direct_plan.Tile, shape: Sizes) -> None:
-        problem, tiling, block = request.problem, _tiling(request.problem, tile), direct_plan.THREADS
-        threads = problem.batch * problem.groups * tiling["plane_blocks"] * math.prod(tiling["tiles"])
+        problem, tiling = request.problem, _tiling(request.problem, tile)
+        tiles = problem.batch * problem.groups * tiling["plane_blocks"] * math.prod(tiling["tiles"])
         constants = tile.constants | {"ONE_SOURCE": tiling["source_planes"] == 1 and tile.unrolled_taps > 1}
         self.kernels = [kernel("conv/direct_conv.cu", "direct_conv", T=request.dtype, **constants)]
-        self._launch = self.kernels[0].prepared(ceil_div(threads, block), block, problem.window, tiling, threads)
+        self._launch = self.kernels[0].prepared(*_grid(ceil_div(tiles, tiling["lanes"])), problem.window, tiling, tiles)
         self._shape = shape
 
     def run(self, sources: Array, weight: Array, bias: Array | None) -> Array:
@@ -37,38 +37,54 @@ class Correlation:
 
 
 class GradWeight:
-    """The gradients of the weight and, if wanted, of the bias. Warps make rows of partial sums, added in order."""
+    """The gradients of the weight and, if wanted, of the bias. Each sum is split among warps, and added up in order."""
 
     def __init__(self, request: Request, tile: direct_plan.Tile, shape: Sizes) -> None:
-        problem, tiling, block = request.problem, _tiling(request.problem, tile), direct_plan.THREADS
-        self._shape, self._weights, self._wide = shape, math.prod(shape), dtypes.accumulator(request.dtype)
-        self._row_lengths = self._weights, self._weights + problem.filters  # without and with the bias
+        problem, tiling, weights = request.problem, _tiling(request.problem, tile), math.prod(shape)
+        self._shape, self._filters, self._wide = shape, problem.filters, dtypes.accumulator(request.dtype)
         tiles = problem.batch * math.prod(tiling["tiles"])
+        rounds = ceil_div(tiles, tiling["lanes"])
         warps_per_split = problem.channels * tiling["plane_blocks"] * (problem.window.taps // tile.unrolled_taps)
         # Sized as if with a bias, so that asking for its gradient leaves the order of the weight's sums alone.
-        row_bytes = self._row_lengths[True] * self._wide.itemsize
-        self._splits, run = direct_plan.split_reduction(tiles, warps_per_split, row_bytes, request.workspace_bytes)
-        warps = self._splits * warps_per_split
-        self.kernels = [kernel("conv/direct_grad_weight.cu", "direct_grad_weight", T=request.dtype, **tile.constants)]
-        values = ceil_div(warps * direct_plan.WARP, block), block, problem.window, tiling, warps, tiles, run
-        self._launches = [
-            self.kernels[0].prepared(*values, self._row_lengths[with_bias], with_bias) for with_bias in (False, True)
+        affordable = request.workspace_bytes // ((weights + problem.filters) * self._wide.itemsize)
+        self._splits = splits = direct_plan.splits_of(rounds, warps_per_split, affordable)
+        self.kernels = multiplying, summing = [
+            kernel("conv/direct_grad_weight.cu", name, T=request.dtype, **tile.constants)
+            for name in ("direct_grad_weight", "direct_sum_splits")
+        ]
+        grid, team = _grid(splits * warps_per_split), team_for(ceil_div(splits, 4), BLOCK)
+        self._multiply = multiplying.prepared(*grid, problem.window, tiling, tiles, splits, *divmod(rounds, splits))
+        self._sum_splits = [  # without and with the bias
+            summing.prepared_for_each(count * team, weights, count, splits, team)
+            for count in (weights, weights + problem.filters)
         ]
 
     def run(self, x: Array, grad_output: Array, with_bias: bool) -> tuple[Array, Array | None]:
-        partials = cupy.ndarray((self._splits, self._row_lengths[with_bias]), self._wide)
-        self._launches[with_bias](x, grad_output, partials)
-        sums = partials[0] if self._splits == 1 else sum_rows(partials)
-        return sums[: self._weights].reshape(self._shape), dense(sums[self._weights :]) if with_bias else None
+        dw, db = cupy.ndarray(self._shape, self._wide), cupy.ndarray(self._filters, self._wide) if with_bias else None
+        if self._splits == 1:
+            self._multiply(x, grad_output, dw, db)
+        else:
+            partials = [it if it is None else cupy.ndarray((it.size, self._splits), self._wide) for it in (dw, db)]
+            self._multiply(x, grad_output, *partials)
+            self._sum_splits[with_bias](*partials, dw, db)
+        return dw, db
+
+
+def _grid(warps: int) -> tuple[int, int]:
+    return ceil_div(warps * direct_plan.WARP, direct_plan.THREADS), direct_plan.THREADS
 
 
 def _tiling(problem: ConvProblem, tile: direct_plan.Tile) -> dict[str, Any]:
     channels, filters = problem.channels // problem.groups, problem.filters // problem.groups
     sources, targets = (filters, channels) if tile.transposed else (channels, filters)
+    tiles = tile.counts(problem.window)
+    lanes = tile.computing_lanes(tiles[2])
     return {
         "groups": problem.groups,
         "source_planes": sources,
         "target_planes": targets,
         "plane_blocks": ceil_div(targets, tile.planes),
-        "tiles": tile.counts(problem.window.input if tile.transposed else problem.window.output),
+        "tiles": tiles,
+        "first_lane": lanes.start,
+        "lanes": len(lanes),
     }

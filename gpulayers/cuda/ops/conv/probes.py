@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from ....specs.windows import ConvProblem, Window, ceil_div
@@ -82,9 +83,12 @@ def _direct_problem(problem: ConvProblem, tile: direct_plan.Tile) -> ConvProblem
             continue
         size, count, step = window.input[axis], window.output[axis], _ALIGNED if axis == 2 else 1
         wanted = ceil_div(sweep.before, sweep.stride) + sweep.tile * tile.pitch(axis) + 1
-        cut = max(0, min(count - wanted, (size - 1) // sweep.stride)) // step * step
+        least_cut = -step * (axis == 2 and tile.shuffles)  # a row of one tile grows, so that lanes have neighbours
+        cut = max(least_cut, min(count - wanted, (size - 1) // sweep.stride)) // step * step
         axes.append((size - cut * sweep.stride, count - cut, sweep.kernel, sweep.stride, sweep.dilation, sweep.before))
     # A single source channel has a specialisation of its own.
     sources = min(2, (problem.filters if tile.transposed else problem.channels) // problem.groups)
     channels, filters = (tile.planes + 1, sources) if tile.transposed else (sources, tile.planes + 1)
-    return ConvProblem(2, 2 * channels, 2 * filters, 2, Window(*zip(*axes, strict=True)))
+    small = Window(*zip(*axes, strict=True))
+    batch = max(2, direct_plan.WARP // math.prod(tile.counts(small)) + 1)  # so that a weight gradient has two splits
+    return ConvProblem(batch, 2 * channels, 2 * filters, 2, small)
