@@ -105,6 +105,7 @@ template <class Element, int COUNT> DEVICE void fetch(Pack<Element, COUNT>* shar
 // A block calls `load`, `target` and `table`, then `for_each_job`, then `store`.
 struct Slab {
     const Slabs& slabs;
+    i64 first_volume;
     int volumes;
     Box source, result;
     u8* unused;
@@ -126,9 +127,9 @@ struct Slab {
         }
         if (STAGED && slabs.part)
             source.range[W] = {int(blockIdx.y) * slabs.part, min(int(blockIdx.y + 1) * slabs.part, slabs.source.size[W])};
-        const i64 volume = i64(number) * slabs.depth;
-        volumes = min(i64(slabs.depth), slabs.volumes - volume);
-        source.place(slabs.source, volume), result.place(slabs.result, blockIdx.y * slabs.volumes + volume);
+        first_volume = i64(number) * slabs.depth;
+        volumes = min(i64(slabs.depth), slabs.volumes - first_volume);
+        source.place(slabs.source, first_volume), result.place(slabs.result, blockIdx.y * slabs.volumes + first_volume);
     }
 
     template <class Element> DEVICE const Element* load(const Element* array) {
@@ -143,7 +144,11 @@ struct Slab {
     }
 
     template <class Element> DEVICE void store(Element* box, Element* array) const {
-        if (STAGED) copy(result, slabs.result.copiers, box, array, [](auto* shared, auto* global) { *global = *shared; });
+        store(box, array, [](auto* shared, auto* global) { *global = *shared; });
+    }
+
+    template <class Element, class Move> DEVICE void store(Element* box, Element* array, Move move) const {
+        if (STAGED) copy(result, slabs.result.copiers, box, array, move);
     }
 
     // A table's entries within `range`, at the same indices. An entry is a multiple of 16 bytes.

@@ -67,61 +67,53 @@ extern "C" __global__ void normalize(const T* __restrict__ x, const Acc* means, 
     });
 }
 
-// The compiler may not merge these with the activation's last product, which would then go unrounded.
-DEVICE float added(float a, float b) { return __fadd_rn(a, b); }
-DEVICE double added(double a, double b) { return __dadd_rn(a, b); }
-
-// Overwrites partials (splits, 2, lines) with the sums of the gradient, and of the gradient times the normalized input.
-extern "C" __global__ void gradient_sums(const T* __restrict__ x, const T* __restrict__ grad_output, const Acc* means, const Acc* variances,
-                                         const Acc* weights, const Acc* bias, Acc* __restrict__ partials, Rows rows, Sets sets,
-                                         i64 splits) {
+// Overwrites partials (2, C, samples with statistics of their own, splits); see GradientSums.
+extern "C" __global__ void gradient_sums(const T* __restrict__ x, const Acc* means, const Acc* variances, const Acc* weights,
+                                         const Acc* bias, const T* __restrict__ grad_output, Acc* __restrict__ partials, Rows rows,
+                                         Sets sets, i64 splits) {
     for_each_team(splits * rows.lines, rows.team, [&](i64 item, int member) {
         const i64 split = item / rows.lines, line = item % rows.lines;
         const Row row = Row::of(line, sets, means, variances, weights, bias, nullptr);
-        Acc plain = 0, weighted = 0;
+        GradientSums sums{};
         for_split(rows, item, splits, member, [&](auto run) {
             const auto values = run.read(x), grads = run.read(grad_output);
 #pragma unroll
-            for (int i = 0; i < run.SIZE; i++) {
-                const Acc grad = row.before_activation(values.at[i], grads.at[i], sets);
-                plain = added(plain, grad), weighted = fma(grad, Acc(values.at[i]) - row.mean, weighted);
-            }
+            for (int i = 0; i < run.SIZE; i++) sums.add(row, values.at[i], grads.at[i], sets);
         });
-        plain = team_sum(plain, rows.team), weighted = team_sum(weighted, rows.team);
+        const Acc plain = team_sum(sums.plain, rows.team), weighted = team_sum(sums.weighted, rows.team);
         if (member || split >= splits) return;
-        partials[2 * split * rows.lines + line] = plain;
-        partials[(2 * split + 1) * rows.lines + line] = weighted * row.inverse;
+        Acc* place = partials + (line % sets.channels * (rows.lines / sets.channels) + line / sets.channels) * splits + split;
+        place[0] = plain, place[rows.lines * splits] = weighted * row.inverse;
     });
 }
 
-// Adds up those partial sums in two ways: for each channel to the gradients of the parameters, and with the weights
+// Adds up such partial sums in two ways: for each channel to the gradients of the parameters, and with the weights
 // applied to their means over each set, (2, sets).
 extern "C" __global__ void final_sums(const Acc* __restrict__ partials, const Acc* weights, Acc* grad_weight, Acc* grad_bias,
-                                      Acc* grad_means, Sets sets, i64 splits, Acc set_size, int channel_team, int set_team) {
-    const i64 lines = sets.count * sets.rows_each;
-    const auto weight_of = [&](i64 line) { return weights ? weights[line % sets.channels] : 1; };
+                                      Acc* grad_means, Sets sets, i64 samples, i64 splits, Acc set_size, int channel_team, int set_team) {
+    const i64 pieces = samples * splits, plane = sets.channels * pieces, groups = sets.count / samples;
+    const auto weight_of = [&](i64 channel) { return weights ? weights[channel] : 1; };
     const auto store_means = [&](i64 set, Acc plain, Acc weighted) {
         grad_means[set] = plain / set_size, grad_means[sets.count + set] = weighted / set_size;
     };
-    const bool sets_are_channels = sets.rows_each == 1 && lines == sets.channels;
+    const bool sets_are_channels = sets.rows_each == 1 && samples == 1;
     for_each_team(sets.channels, channel_team, [&](i64 channel, int member) {
-        const i64 samples = lines / sets.channels;
+        const Acc* sums = partials + channel * pieces;
         Acc plain = 0, weighted = 0;
-        for (i64 at = member; channel < sets.channels && at < splits * samples; at += channel_team) {
-            const Acc* sums = partials + (at + at / samples * samples) * sets.channels + channel;
-            plain += sums[0], weighted += sums[lines];
-        }
+        for (i64 at = member; channel < sets.channels && at < pieces; at += channel_team) plain += sums[at], weighted += sums[plane + at];
         plain = team_sum(plain, channel_team), weighted = team_sum(weighted, channel_team);
         if (member || channel >= sets.channels) return;
         grad_bias[channel] = plain, grad_weight[channel] = weighted;
         if (sets_are_channels) store_means(channel, weight_of(channel) * plain, weight_of(channel) * weighted);
     });
     for_each_team(sets_are_channels ? 0 : sets.count, set_team, [&](i64 set, int member) {
+        const i64 first_channel = set % groups * sets.rows_each;
+        const Acc* first = partials + set / groups * splits;
         Acc plain = 0, weighted = 0;
         for (i64 at = member; set < sets.count && at < splits * sets.rows_each; at += set_team) {
-            const i64 line = set * sets.rows_each + at % sets.rows_each;
-            const Acc* sums = partials + at / sets.rows_each * 2 * lines + line;
-            plain += weight_of(line) * sums[0], weighted += weight_of(line) * sums[lines];
+            const i64 row = at < splits ? 0 : at / splits, channel = first_channel + row;
+            const Acc* sums = first + channel * pieces + (at - row * splits);
+            plain += weight_of(channel) * sums[0], weighted += weight_of(channel) * sums[plane];
         }
         plain = team_sum(plain, set_team), weighted = team_sum(weighted, set_team);
         if (member == 0 && set < sets.count) store_means(set, plain, weighted);

@@ -1,6 +1,7 @@
 // Max pooling, and its gradient as a gather. Each output's choice is kept as a place in the dilated window,
 // (d * extent[H] + h) * extent[W] + w, in the integer type CHOICE: one byte for the usual windows.
 #include "gather.cuh"
+#include "term.cuh"
 
 constexpr int NOWHERE = 0x7fffffff;  // a dilated window can miss the input; as a CHOICE, this is no place either
 
@@ -27,7 +28,9 @@ DEVICE int extent_of(const Window& window, Axis axis) { return (window.kernel[ax
 DEVICE int place_of(const Window& window, int d, int h, int w) { return (d * extent_of(window, H) + h) * extent_of(window, W) + w; }
 
 // Where the grid has a y axis, y and choices are (splits, *y.shape).
-extern "C" __global__ void max_pool(const T* x, T* y, CHOICE* choices, Window window, const __grid_constant__ Slabs slabs) {
+// With OF_TERM it pools the values of a term (term.cuh), and each slab must be staged and VOLUMES deep.
+extern "C" __global__ void max_pool(const T* x, const Acc* means, const Acc* variances, const Acc* weights, const Acc* bias, T* y,
+                                    CHOICE* choices, Sets sets, Window window, const __grid_constant__ Slabs slabs) {
     const auto corner = [&](Axis axis, int at) { return at * window.stride[axis] - window.before[axis]; };
     Slab slab(slabs, [&](Axis axis, int at) {
         return Range{max(corner(axis, at), 0), min(corner(axis, at) + extent_of(window, axis), window.input[axis])};
@@ -35,7 +38,13 @@ extern "C" __global__ void max_pool(const T* x, T* y, CHOICE* choices, Window wi
     const T* source = slab.load(x);
     T* largest = slab.target(y);
     CHOICE* chosen = slab.target(choices);
+    __shared__ Row shared_rows[VOLUMES];
+    if (OF_TERM && threadIdx.x < VOLUMES)
+        shared_rows[threadIdx.x] = Row::of(slab.first_volume + threadIdx.x, sets, means, variances, weights, bias, nullptr);
     slab.for_each_job([&](const Job& job) {
+        Row rows[VOLUMES];
+#pragma unroll
+        for (int v = 0; OF_TERM && v < VOLUMES; v++) rows[v] = shared_rows[v];
         const int front = corner(D, job.at.d), top = corner(H, job.at.h), left = corner(W, job.at.w);
         Values<Candidate> best;
 #pragma unroll
@@ -52,7 +61,8 @@ extern "C" __global__ void max_pool(const T* x, T* y, CHOICE* choices, Window wi
                 for (int v = 0; v < VOLUMES; v++) {
                     if (!job.has(v)) continue;
                     // A hand meets its places in ascending order, which makes this `Better`.
-                    const Acc value = Acc(source[row + w + v * slab.source.pitch[0]]);
+                    const T element = source[row + w + v * slab.source.pitch[0]];
+                    const Acc value = Acc(OF_TERM ? rows[v].value(element, sets) : element);
                     if (value > best[v].value || value != value || is_first) best[v] = {value, place};
                 }
             });
@@ -73,9 +83,10 @@ extern "C" __global__ void best_of_splits(const T* values, const CHOICE* places,
     });
 }
 
-// Overwrites dx.
-extern "C" __global__ void max_pool_gradient(const T* grad_output, const CHOICE* choices, T* dx, Window window,
-                                             const __grid_constant__ Slabs slabs) {
+// Overwrites dx. Staged slabs can add an `addend` of its shape, whose samples have `sample_size` elements and then a `gap`.
+// Both are multiples of 16 bytes.
+extern "C" __global__ void max_pool_gradient(const T* grad_output, const CHOICE* choices, const T* addend, T* dx, i64 sample_size, i64 gap,
+                                             Window window, const __grid_constant__ Slabs slabs) {
     const auto covering = [&](Axis axis, int at) {  // the windows that span an input
         const u32 padded = at + window.before[axis], extent = extent_of(window, axis), stride = window.stride[axis];
         return Range{padded < extent ? 0 : int((padded - extent) / stride) + 1, min(int(padded / stride) + 1, window.output[axis])};
@@ -101,5 +112,12 @@ extern "C" __global__ void max_pool_gradient(const T* grad_output, const CHOICE*
         });
         slab.finish(job, sums, Plus{}, [&](Index index, Acc sum) { target[index] = T(sum); });
     });
-    slab.store(target, dx);
+    if (!addend) return slab.store(target, dx);
+    slab.store(target, dx, [&](auto* shared, auto* global) {
+        const i64 at = reinterpret_cast<T*>(global) - dx;
+        auto sum = *shared, other = *reinterpret_cast<const decltype(sum)*>(addend + at + at / sample_size * gap);
+#pragma unroll
+        for (int i = 0; i < sizeof(sum) / sizeof(T); i++) sum.at[i] = T(Acc(sum.at[i]) + Acc(other.at[i]));
+        *global = sum;
+    });
 }

@@ -45,3 +45,19 @@ struct alignas(16) Row {
         return T(inverse * fma(weight, before_activation(x, grad, sets), -through_statistics));
     }
 };
+
+// The compiler may not merge these with the activation's last product, which would then go unrounded.
+DEVICE float added(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double added(double a, double b) { return __dadd_rn(a, b); }
+
+// What a normalization's gradient needs of a row: the sum of the gradient before the activation, and that of its product
+// with the normalized input. The second is stored times `Row::inverse`. Whichever kernel takes them, they go into an array
+// (2, C, pieces), where each sample has a run of pieces; final_sums (normalization.cu) adds those up.
+struct GradientSums {
+    Acc plain, weighted;
+
+    DEVICE void add(const Row& row, T x, T grad_of_value, const Sets& sets) {
+        const Acc grad = row.before_activation(x, grad_of_value, sets);
+        plain = added(plain, grad), weighted = fma(grad, Acc(x) - row.mean, weighted);
+    }
+};

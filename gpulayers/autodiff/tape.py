@@ -108,6 +108,8 @@ class Sweep:
 
     def __init__(self, releases: bool) -> None:
         self.releases = releases
+        self.parts: dict[Source, _Total] = {}  # the gradients found so far
+        self._order: list[Step] = []  # the steps that are still to come, from the last on
 
     def run(self, seeds: Sequence[tuple[Source, Array]], targets: Sequence[Source]) -> list[Array | None]:
         """The gradient of each target, or None if nothing depends on it, from the gradients of some results."""
@@ -120,7 +122,8 @@ class Sweep:
         parts: dict[Source, _Total] = {}
         for source, gradient in seeds:
             _add_part(parts, source, gradient)
-        spans = _OpenSpans()
+        spans, outer = _OpenSpans(), (self.parts, self._order)  # a step may sweep a tape of its own
+        self.parts, self._order = parts, order
         try:
             while order:
                 step = order.pop()
@@ -136,9 +139,18 @@ class Sweep:
                 locate(error, spans.scope[-1][0])
             raise
         finally:
+            self.parts, self._order = outer
             if spans.scope:
                 spans.move_to(())
         return [parts[target].result() if target in parts else None for target in targets]
+
+    def take_addend(self, source: Source, dtype: dtypes.DType) -> Array | None:
+        """Of a source in `parts`: its one gradient, if only the present step's is missing. The step must add it."""
+        if self._order[-1] is not source[0]:
+            return None
+        if (addend := self.parts[source].only_part(dtype)) is not None:
+            del self.parts[source]
+        return addend
 
     def _go_back(self, step: Step, parts: dict[Source, _Total], needed: set[Step]) -> None:
         if step.count == 1:
@@ -195,6 +207,10 @@ class _Total:
             self._second = part
         else:
             self._add(part)
+
+    def only_part(self, dtype: dtypes.DType) -> Array | None:
+        is_single = self._second is None and not self._is_own and type(self._sum) is not Patch
+        return computed(self._sum) if is_single and self._dtype == dtype and 0 not in self._sum.shape else None
 
     @np.errstate(all="ignore")
     def _add(self, part: Any) -> None:

@@ -56,7 +56,7 @@ def normalize(term: Term) -> Array:
 
 @np.errstate(all="ignore")
 def gradient_sums(term: Term) -> tuple[Array, Array, Array]:
-    x, mean, variance, eps, weight, _, _, grad_output, _ = term
+    x, mean, variance, eps, weight, _, _, grad_output, *_ = term
     rows_each, wide = x.shape[1] // mean.shape[1], mean.dtype
     shape, centre = (len(x) // len(mean), mean.size * rows_each, -1), mean.repeat(rows_each)
     x, grad_output, sums = x.reshape(shape), grad_output.reshape(shape), np.zeros((2, len(centre)))
@@ -74,7 +74,7 @@ def gradient_sums(term: Term) -> tuple[Array, Array, Array]:
 
 @np.errstate(all="ignore")
 def input_gradient(term: Term) -> Array:
-    x, mean, variance, eps, weight, _, _, grad_output, grad_means = term
+    x, mean, variance, eps, weight, _, _, grad_output, grad_means, _ = term
     shape, wide, x = x.shape, mean.dtype, x.reshape(*x.shape[:2], -1)
     grad_output, dx, inverse = grad_output.reshape(x.shape), np.empty_like(x), 1 / np.sqrt(variance + eps)
     scale, centre = _for_rows(inverse, x, weight), _for_rows(mean, x)

@@ -16,7 +16,7 @@ from ..core import checks, dtypes
 from ..core.arrays import Array, Place, dense, dense_alike, namespace
 from ..core.settings import get_options, options, restored
 from ..cpu import conv as cpu
-from ..specs.pending import Pending, computed
+from ..specs.pending import Pending, Receiver, computed
 from ..specs.windows import (
     ConvProblem,
     PaddingLike,
@@ -55,6 +55,11 @@ def _cuda() -> Convolution:
 
 
 _backends = Backends[Convolution](cpu, _cuda)
+
+
+def _received() -> Any:
+    """Only a GPU's results have receivers."""
+    return _backends.cuda
 
 
 @dispatched
@@ -237,25 +242,40 @@ def _with_border(problem: ConvProblem, padding: PaddingLike, mode: str) -> tuple
 
 
 def convolve(
-    problem: ConvProblem, x: Array | Pending, weight: Array, bias: Array | None, measures: bool = False
+    problem: ConvProblem,
+    x: Array | Pending,
+    weight: Array,
+    bias: Array | None,
+    measures: bool = False,
+    receiver: Receiver | None = None,
 ) -> Any:
     """For dense arrays of one type and of the problem's shapes, on the current device. `x` may be pending.
 
-    With `measures`, the result may be pending too, and carry its moments for a normalization.
+    With `measures`, the result may be pending too, and carry its moments for a normalization. If the result
+    is a gradient, it may have a `receiver`.
     """
     if not problem.batch:
         return namespace(x).empty(problem.output_shape, x.dtype)
     if get_options().algorithm == "fft":
         return fourier.forward(problem, computed(x), weight, bias)
+    if receiver:
+        return _received().forward(problem, x, weight, bias, measures, receiver)
     return _backends.of(x).forward(problem, x, weight, bias, measures)
 
 
 def gradients(
-    problem: ConvProblem, grad_output: Array, *, weight: Array = None, x: Array = None, with_bias: bool = False
+    problem: ConvProblem,
+    grad_output: Array,
+    *,
+    weight: Array = None,
+    x: Array = None,
+    with_bias: bool = False,
+    receiver: Receiver | None = None,
 ) -> tuple[Array, Array, Array]:
     """The gradients of the input (given `weight`), the weight (given `x`) and the bias, or None.
 
     Takes arrays as `convolve` does. The last two results keep the type they were summed in.
+    A `receiver` awaits the first.
     """
     if not problem.batch:
         xp, wide = namespace(grad_output), dtypes.accumulator(grad_output.dtype)
@@ -268,11 +288,14 @@ def gradients(
         weight = weight.conj()
     if get_options().algorithm == "fft":
         grad_output, x = computed(grad_output), computed(x)
+        dx = None if weight is None else fourier.grad_input(problem, grad_output, weight)
         return (
-            None if weight is None else fourier.grad_input(problem, grad_output, weight),
+            receiver.added_to(dx) if receiver else dx,
             None if x is None else fourier.grad_weight(problem, grad_output, x),
             bias_gradient(grad_output, 1) if with_bias else None,
         )
+    if receiver:
+        return _received().backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias, receiver=receiver)
     return _backends.of(grad_output).backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..core.arrays import ALIGNMENT, Array, Place
+from ..core.arrays import Array, Place
 from ..core.tracing import Span
 from ..specs.activations import Function
-from ..specs.pending import Pending, Term, unpacked
+from ..specs.pending import Packed, Pending, Receiver, Term, sample_step, unpacked
 from . import normalization, tables
 
 # Without a normalization before them, only these are worth computing again in the backward pass.
@@ -16,9 +16,7 @@ _CHEAP = ("relu", "leaky_relu")
 
 def of_gradient(x: Array) -> Array | Pending:
     """Some channels of a dense array, which a convolution reads where they are. Any other array as it is."""
-    if x._c_contiguous or x.ndim < 3 or not x[0]._c_contiguous or x.strides[0] < 0:
-        return x
-    return x if (x.data.ptr | x.strides[0]) % ALIGNMENT else described(Term(x))
+    return described(Term(x)) if not x._c_contiguous and sample_step(x) else x
 
 
 def described(term: Term) -> Pending:
@@ -54,29 +52,44 @@ def joined(parts: list[Pending]) -> Pending:
 def to_save(x: Pending, terms: tuple[Term, ...]) -> Pending | Term:
     """What a convolution saves of its input `x`, which had these `terms` before it was read.
 
-    Where `x` would have been a new array anyway, that is its packed form. Otherwise it is the array that another layer
-    holds too. The next convolution that reads `x` finds it packed, and saves the same.
+    If it packed a value that would have been a new array anyway, that is the packed form. Otherwise it is the array
+    that another layer holds too. The next convolution that reads `x` finds it packed, and saves the same.
     """
     packed, x.packed = x.packed, None
-    if len(terms) == 1 and not terms[0].is_affine:
+    if len(terms) == 1 and ((packed is None and x.terms is terms) or not terms[0].is_affine):
         return terms[0]
-    if packed is None or x.terms is not terms:
+    if x.terms is not terms:
         return Term(x.array())
-    saved = Pending(x.shape, x.dtype, (), unpacked)
-    saved.packed, x.packed = packed, packed if x.is_recorded else None
+    saved = _only_packed(x, packed)
+    if packed is None:
+        saved.halves = [_only_packed(half, half.packed) for half in x.halves or ()]
+    x.packed = packed if x.is_recorded else None
     return saved
+
+
+def _only_packed(x: Pending, packed: Packed | None) -> Pending:
+    saved = Pending(x.shape, x.dtype, (), unpacked)
+    saved.packed = packed
+    return saved
+
+
+def receiver_of(terms: tuple[Term, ...]) -> Receiver | None:
+    """For the gradient of a value with these terms."""
+    return Receiver(term=terms[0]) if len(terms) == 1 and terms[0].sums else None
 
 
 def restored(saved: Term) -> Pending:
     """What `to_save` gave, as an operand again."""
-    return described(saved) if saved.function else Pending.of(saved.x)
+    return described(saved) if saved.has_steps else Pending.of(saved.x)
 
 
-def in_place(grad: Array | Pending) -> Array:
-    """An array whose samples may lie apart."""
+def to_total(grad: Array | Pending) -> Array:
+    """An array with the same sum in each channel. Its samples may lie apart."""
     if type(grad) is not Pending:
         return grad
-    return grad.terms[0].x if grad.terms[0].grad is None else grad.array()
+    if grad.totals is not None:
+        return grad.totals
+    return grad.terms[0].x if grad.terms and grad.terms[0].grad is None else grad.array()
 
 
 def _computed(value: Pending) -> Array:
@@ -86,7 +99,7 @@ def _computed(value: Pending) -> Array:
 
 
 def _array_of(term: Term) -> Array:
-    if term.is_affine or term.function:
+    if term.has_steps:
         return normalization.normalize(term) if term.grad is None else normalization.input_gradient(term)
     return term.x if term.x._c_contiguous else tables.gathered(term.x)
 

@@ -9,6 +9,7 @@ from ..core import checks
 from ..core.arrays import Array, namespace
 from ..core.caching import cached
 from ..cpu import pooling as cpu
+from ..specs.pending import Pending
 from ..specs.resampling import AxisMap, Rule
 from ..specs.windows import (
     MOST_EXTENT,
@@ -154,9 +155,16 @@ def averaging_maps(window: Window, counted: Pads | None) -> tuple[AxisMap, ...]:
     )
 
 
-def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
+def max_pool(x: Array | Pending, window: Window) -> tuple[Array, Array]:
     """(y, what `max_pool_gradient` needs). Padding never wins, and NaN always does."""
     shape, solid = _sizes(x.shape, window)
+    if type(x) is Pending:
+        from ..cuda.ops.pooling import max_pool_of_term
+
+        is_term = len(x.terms) == 1 and x.terms[0].has_steps and x.ndim == len(window.input) + 2
+        if is_term and (results := max_pool_of_term(x.terms[0], solid)):
+            return results[0].reshape(shape), results[1]
+        x = x.array()
     if not x.size:
         return namespace(x).empty(shape, x.dtype), None
     y, saved = _backends.of(x).max_pool(x.reshape(-1, *solid.input), solid)
@@ -169,6 +177,14 @@ def max_pool_gradient(saved: Array, grad_output: Array, window: Window) -> Array
         return namespace(grad_output).empty(shape, grad_output.dtype)
     _, solid = _sizes(shape, window)
     return _backends.of(saved).max_pool_gradient(saved, grad_output.reshape(-1, *solid.output), solid).reshape(shape)
+
+
+def max_pool_gradient_onto(addend: Array, saved: Array, grad_output: Array, window: Window) -> Array:
+    """That gradient plus `addend`, on a GPU and not empty."""
+    from ..cuda.ops import pooling
+
+    _, solid = _sizes(addend.shape, window)
+    return pooling.max_pool_gradient_onto(addend, saved, grad_output.reshape(-1, *solid.output), solid)
 
 
 def adaptive_max_pool(x: Array, axes: tuple[AxisMap, ...]) -> tuple[Array, tuple[Array, tuple[AxisMap, ...]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from ..core import checks
 from ..core.arrays import Array
@@ -15,7 +15,7 @@ from ..init import RandomUniform
 from ..module.forward import running
 from ..module.layouts import Shape
 from ..module.module import Module
-from ..specs.pending import Pending, Term, computed
+from ..specs.pending import Pending, Receiver, Term, computed
 from ..specs.reach import Reach, of_window, with_border
 from ..specs.windows import (
     ConvProblem,
@@ -28,6 +28,9 @@ from ..specs.windows import (
     resolve_padding,
 )
 from .quantized import Quantized
+
+# The input in some form, the weight, and what awaits the input's gradient.
+Saved: TypeAlias = tuple[Any, Array, Receiver | None]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,7 +88,7 @@ class ConvolutionBase(Module):
 class Convolution(ConvolutionBase):
     """The one implementation behind every convolution layer; subclasses fix the rank."""
 
-    _takes_pending = True
+    _takes_pending = _takes_addend = True
 
     def __init__(
         self,
@@ -123,17 +126,18 @@ class Convolution(ConvolutionBase):
             x = padding.pad(computed(x), self._pads(x.shape), self.padding_mode)
         return self._problem(x.shape, padded=explicit), x if x.ndim == self._rank + 2 else computed(x)[None]
 
-    def compute(self, x: Array | Pending) -> tuple[Array | Pending, tuple[Any, Array]]:
+    def compute(self, x: Array | Pending) -> tuple[Array | Pending, Saved]:
         terms, (problem, padded) = x.terms if type(x) is Pending else (), self._padded(x)
         weight = self._cast("weight", x.dtype, to_save=True)
         measures = type(padded) is Pending and (run := running.get()) is not None and run.measures
         y = convolution.convolve(problem, padded, weight, self._cast("bias", x.dtype), measures)
-        return y if y.ndim == x.ndim else y[0], (fusion.to_save(x, terms) if terms else x, weight)
+        saved = (fusion.to_save(x, terms), weight, fusion.receiver_of(terms)) if terms else (x, weight, None)
+        return y if y.ndim == x.ndim else y[0], saved
 
     def gradients(
-        self, saved: tuple[Any, Array], grad_output: Array | Pending, for_input: bool, for_parameters: frozenset[str]
+        self, saved: Saved, grad_output: Array | Pending, for_input: bool, for_parameters: frozenset[str]
     ) -> tuple[Array, Mapping[str, Any]]:
-        x, weight = saved
+        x, weight, receiver = saved
         x = fusion.restored(x) if type(x) is Term else x
         problem, padded = self._padded(x)
         dx, dw, db = convolution.gradients(
@@ -142,10 +146,21 @@ class Convolution(ConvolutionBase):
             weight=weight if for_input else None,
             x=padded if "weight" in for_parameters else None,
             with_bias="bias" in for_parameters,
+            receiver=receiver if padded is x else None,
         )
         if for_input and self.padding_mode != "zeros":
             dx = padding.pad_gradient(dx, self._pads(x.shape), self.padding_mode)
         return dx[0] if for_input and dx.ndim > x.ndim else dx, {"weight": dw, "bias": db}
+
+    def _gradients_onto(
+        self, addend: Array, saved: Saved, grad_output: Array | Pending, for_parameters: frozenset[str]
+    ) -> tuple[Array, Mapping[str, Any]]:
+        x, weight, receiver = saved
+        if self.padding_mode != "zeros" or addend.ndim != self._rank + 2:
+            return super()._gradients_onto(addend, saved, grad_output, for_parameters)
+        return self.gradients(
+            (x, weight, Receiver(addend, receiver and receiver.term)), grad_output, True, for_parameters
+        )
 
     def output_shape(self, shape: Shape) -> Shape:
         if self.padding_mode != "zeros":

@@ -18,7 +18,7 @@ from ..init import Ones, Zeros
 from ..module.layouts import Shape
 from ..module.module import Module
 from ..module.slots import mark_changed
-from ..specs.pending import Pending, Term, computed
+from ..specs.pending import GradientSums, Pending, Term, computed
 from ..specs.reach import POINTWISE, Reach
 from ..specs.windows import MOST_EXTENT, batched_shape
 
@@ -68,7 +68,9 @@ class Normalization(Module):
             return x, _Saved(Term(batch), False, False)
         (mean, variance, set_size), wide = self._statistics(batch, partials), dtypes.accumulator(x.dtype)
         weight, bias = self._cast("weight", wide, to_save=True), self._cast("bias", wide, to_save=may_wait)
-        term = Term(batch, mean, variance, self.eps, weight, bias)
+        term = Term(
+            batch, mean, variance, self.eps, weight, bias, sums=GradientSums() if may_wait and set_size else None
+        )
         if may_wait:
             return fusion.described(term), _Saved(term, bool(set_size), True)
         y = normalization.normalize(term)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from ..core import checks
@@ -12,6 +12,7 @@ from ..functional.pooling import Geometry
 from ..functional.resampling import resample
 from ..module.layouts import Shape
 from ..module.module import Module
+from ..specs.pending import Pending, computed
 from ..specs.reach import POINTWISE, Reach, of_window
 from ..specs.resampling import AxisMap
 from ..specs.windows import (
@@ -53,6 +54,8 @@ class WindowPooling(Module):
 class MaxPool(WindowPooling):
     """The one implementation behind the max poolings; subclasses fix the rank."""
 
+    _takes_pending = _takes_addend = True
+
     def __init__(
         self,
         kernel_size: SizesLike,
@@ -70,13 +73,18 @@ class MaxPool(WindowPooling):
     def _dilation(self) -> Sizes:
         return self.dilation
 
-    def compute(self, x: Array) -> tuple[Array, tuple[Array, Window]]:
+    def compute(self, x: Array | Pending) -> tuple[Array, tuple[Array, Window]]:
         window = self._window(x.shape)
         y, saved = pooling.max_pool(x, window)
         return y, (saved, window)
 
-    def input_gradient(self, saved: tuple[Array, Window], grad_output: Array) -> Array:
-        return pooling.max_pool_gradient(saved[0], grad_output, saved[1])
+    def input_gradient(self, saved: tuple[Array, Window], grad_output: Array | Pending) -> Array:
+        return pooling.max_pool_gradient(saved[0], computed(grad_output), saved[1])
+
+    def _gradients_onto(
+        self, addend: Array, saved: tuple[Array, Window], grad_output: Array | Pending, for_parameters: frozenset[str]
+    ) -> tuple[Array, Mapping[str, Array]]:
+        return pooling.max_pool_gradient_onto(addend, saved[0], computed(grad_output), saved[1]), {}
 
 
 class MaxPool1d(MaxPool):

@@ -28,7 +28,7 @@ from ..specs.windows import (
     per_axis,
     require_addressable,
 )
-from .convolution import ConvolutionBase, batched_like
+from .convolution import ConvolutionBase, Saved, batched_like
 from .quantized import Quantized
 
 
@@ -101,11 +101,15 @@ class TransposedConvolution(ConvolutionBase):
         sizes = self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding
         return _described(shape, self.in_channels, self.out_channels, self.groups, *sizes)
 
-    def compute(self, x: Array | Pending) -> tuple[Array | Pending, tuple[Any, Array]]:
+    def compute(self, x: Array | Pending) -> tuple[Array | Pending, Saved]:
         problem, weight = self._problem(x.shape), self._cast("weight", x.dtype, to_save=True)
         terms = x.terms if type(x) is Pending else ()
         y = convolution.gradients(problem, _shaped(x, problem.output_shape), weight=weight)[0]
-        saved = fusion.to_save(x, terms) if terms else x, weight
+        saved = (
+            fusion.to_save(x, terms) if terms else x,
+            weight,
+            fusion.receiver_of(terms) if y.ndim == x.ndim else None,
+        )
         if "bias" in self._slots and terms and y.ndim == x.ndim:
             bias = self._cast("bias", dtypes.accumulator(x.dtype), to_save=True)
             return fusion.described(Term(y, bias=bias)), saved
@@ -114,20 +118,22 @@ class TransposedConvolution(ConvolutionBase):
         return y if y.ndim == x.ndim else y[0], saved
 
     def gradients(
-        self, saved: tuple[Any, Array], grad_output: Array | Pending, for_input: bool, for_parameters: frozenset[str]
+        self, saved: Saved, grad_output: Array | Pending, for_input: bool, for_parameters: frozenset[str]
     ) -> tuple[Array, Mapping[str, Array]]:
-        x, weight = saved
+        x, weight, receiver = saved
         x = fusion.restored(x) if type(x) is Term else x
         problem = self._problem(x.shape)
         grad_output, dx, found = _shaped(grad_output, problem.input_shape), None, {}
         if type(x) is Pending and type(grad_output) is not Pending:
             grad_output = Pending.of(grad_output)  # so that both passes find it packed
-        if "bias" in for_parameters:
-            found["bias"] = products.bias_gradient(fusion.in_place(grad_output), 1)
+        if type(grad_output) is Pending:
+            grad_output.wants_totals = "bias" in for_parameters
         if "weight" in for_parameters:
             found["weight"] = convolution.gradients(problem, _shaped(x, problem.output_shape), x=grad_output)[1]
         if for_input:
-            dx = convolution.convolve(problem, grad_output, weight, None).reshape(x.shape)
+            dx = _shaped(convolution.convolve(problem, grad_output, weight, None, receiver=receiver), x.shape)
+        if "bias" in for_parameters:
+            found["bias"] = products.bias_gradient(fusion.to_total(grad_output), 1)
         return dx, found
 
     def output_shape(self, shape: Shape) -> Shape:

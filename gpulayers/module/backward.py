@@ -112,6 +112,8 @@ class LayerUse(Step):
                 gradients.clear()
                 if layer._is_custom:
                     grad_input, found = self._custom_gradients(grad_output, for_input, trained)
+                elif for_input and self.sources[0] in sweep.parts and (addend := self._addend(sweep)) is not None:
+                    grad_input, found = layer._gradients_onto(addend, self.saved, grad_output, frozenset(trained))
                 else:
                     grad_input, found = layer.gradients(self.saved, grad_output, for_input, frozenset(trained))
                 for name, parameter in trained.items():
@@ -125,6 +127,12 @@ class LayerUse(Step):
             locate(error, self.label)
             raise
         return results
+
+    def _addend(self, sweep: Sweep) -> Array | None:
+        """The gradient from another reader of the input, if the layer can add that as it writes its own."""
+        source = self.sources[0]
+        takes = self.layer._takes_addend and self.place.device is not None
+        return sweep.take_addend(source, self.output[1]) if takes and source else None
 
     def _grad_output(self, gradients: list[Array | None]) -> Tree:
         """Dense and of the output's type; or pending, for a layer that takes that."""

@@ -64,6 +64,7 @@ class Module(children.Child):
     _multiplies: ClassVar[bool] = False  # it gains from a half type although it has no parameters
     _normalizes: ClassVar[bool] = False  # its input must not be rounded to a half type
     _takes_pending: ClassVar[bool] = False  # it may be given pending values, and then return some; see docs/fusion.md
+    _takes_addend: ClassVar[bool] = False  # it also has a `_gradients_onto` that saves a pass over memory
     _adjustable: ClassVar[Mapping[str, Callable[[str, Any], Any]]] = {}  # settings that may be assigned, with checks
     # (arguments, input shape) with which `gpulayers check` compares an exported layer's kernels with NumPy.
     _parity_case: ClassVar[tuple[tuple[Any, ...], Any]]
@@ -107,7 +108,7 @@ class Module(children.Child):
             cls.forward = entries.as_forward(cls.forward)  # type: ignore[method-assign]
         promising = next(kind for kind in cls.__mro__ if "_takes_pending" in vars(kind))
         if any(getattr(cls, name) is not getattr(promising, name) for name in _WORKING_METHODS):
-            cls._takes_pending = False
+            cls._takes_pending = cls._takes_addend = False
         if "__init__" in vars(cls):
             cls.__init__ = entries.as_constructor(cls.__init__)  # type: ignore[method-assign]
 
@@ -139,6 +140,13 @@ class Module(children.Child):
             self.input_gradient(saved, grad_output) if for_input else None,
             self.parameter_gradients(saved, grad_output) if for_parameters else {},
         )
+
+    def _gradients_onto(
+        self, addend: Array, saved: Any, grad_output: Any, for_parameters: frozenset[str]
+    ) -> tuple[Tree, Mapping[str, Array]]:
+        """`gradients`, with `addend` added to the input's."""
+        grad_input, found = self.gradients(saved, grad_output, True, for_parameters)
+        return grad_input + addend, found
 
     def output_shape(self, shape: Tree) -> Tree:
         """The output's shape for an input's; the batch size may be None."""

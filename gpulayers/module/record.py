@@ -30,6 +30,7 @@ class Layer(Protocol):
     _multiplies: ClassVar[bool]
     _normalizes: ClassVar[bool]
     _takes_pending: ClassVar[bool]
+    _takes_addend: ClassVar[bool]
     inference_only: bool
     w_regularizer: L1L2Regularizer | None
     b_regularizer: L1L2Regularizer | None
@@ -44,6 +45,9 @@ class Layer(Protocol):
     def compute(self, x: Tree) -> tuple[Tree, Any]: ...
     def gradients(
         self, saved: Any, grad_output: Tree, for_input: bool, for_parameters: frozenset[str]
+    ) -> tuple[Tree, Mapping[str, Array]]: ...
+    def _gradients_onto(
+        self, addend: Array, saved: Any, grad_output: Any, for_parameters: frozenset[str]
     ) -> tuple[Tree, Mapping[str, Array]]: ...
     def _route(self, x: Tree, call: Call) -> Tree: ...
     def _child_keys(self) -> Mapping[Any, str]: ...

@@ -9,7 +9,15 @@ struct MomentPlaces {
     i64 group_step;
     i64 row_step;
     i64 plane;
+    i64 phase_step;
+    i64 sample_gap;  // the bricks that other phases have in a sample
 };
+
+// Four lanes share one.
+DEVICE float sum_of_row(float value) {
+    value += __shfl_xor_sync(ALL_LANES, value, 1);
+    return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}
 
 // For the half types. The whole block calls it once it has stored the sums, which it overwrites with what was stored.
 // `first` is the place of the tile's first row, of which `rows` exist.
@@ -29,16 +37,12 @@ template <class Locate> DEVICE void store_moments(Tile& sums, float* first, cons
             unrolled<THREAD_ROWS>([&](int i) { visit(i, sums[0][i / 2][j / 4].at[j % 4 / 2 * 4 + i % 2 * 2 + j % 2], is_real); });
         });
     };
-    const auto of_row = [](float value) {  // four lanes share one
-        value += __shfl_xor_sync(ALL_LANES, value, 1);
-        return value + __shfl_xor_sync(ALL_LANES, value, 2);
-    };
     float means[THREAD_ROWS] = {}, squares[THREAD_ROWS] = {};
     for_real([&](int i, float& value, bool is_real) {
         value = float(T(value));
         if (is_real) means[i] += value;
     });
-    unrolled<THREAD_ROWS>([&](int i) { means[i] = of_row(means[i]) / max(count, 1u); });
+    unrolled<THREAD_ROWS>([&](int i) { means[i] = sum_of_row(means[i]) / max(count, 1u); });
     for_real([&](int i, float value, bool is_real) {
         if (is_real) squares[i] += (value - means[i]) * (value - means[i]);
     });
@@ -46,7 +50,7 @@ template <class Locate> DEVICE void store_moments(Tile& sums, float* first, cons
     Moments* staged = reinterpret_cast<Moments*>(shared_memory());
     __syncthreads();
     unrolled<THREAD_ROWS>([&](int i) {
-        const Moments own{float(count), means[i], of_row(squares[i])};
+        const Moments own{float(count), means[i], sum_of_row(squares[i])};
         if (lane % 4 == 0) staged[warp / WARPS_M * TILE_M + warp % WARPS_M * FRAGMENT + lane / 4 + row_offset(i)] = own;
     });
     __syncthreads();

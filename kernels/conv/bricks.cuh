@@ -34,6 +34,17 @@ struct Halo {
     i64 unit_bytes;
 };
 
+// The parts of a join may have been packed one by one. The units before the `seam` then lie in an array of their own.
+struct Source {
+    const void* early;
+    const void* rest;
+    u32 seam;
+
+    DEVICE const u8* at(u32 unit, i64 unit_bytes) const {
+        return static_cast<const u8*>(unit < seam ? early : rest) + (unit < seam ? unit : unit - seam) * unit_bytes;
+    }
+};
+
 // Inner taps are served from one halo. If all taps would not fit, those along D, or D and H, are outer ones, which
 // have a halo each.
 struct Taps {
@@ -91,17 +102,17 @@ DEVICE int source_position(const Halo& halo, const Place& corner, const Place& d
 // In each round, every warp starts to copy 32 slots of some of a group's units. Padding, and slots past the last,
 // become zeros. Two lanes copy a slot, so that they read a whole memory sector. Only the SOURCE has its distances noted.
 template <bool SOURCE = true>
-DEVICE void copy_halo(const Halo& halo, const Place& corner, u32 round, u32 target, const void* array, u32 group, u32 first_unit,
+DEVICE void copy_halo(const Halo& halo, const Place& corner, u32 round, u32 target, const Source& array, u32 group, u32 first_unit,
                       int units) {
     const u32 slot = round * THREADS + fresh(threadIdx.x), lane = threadIdx.x % WARP;
     if (slot / WARP * WARP > halo.slots) return;
     const int position = source_position(halo, corner, SOURCE ? noted_distance(slot) : distance_of(halo, slot), slot);
     const int early = __shfl_sync(ALL_LANES, position, lane / 2), late = __shfl_sync(ALL_LANES, position, lane / 2 + WARP / 2);
     target += (slot - lane + lane / 2) * CHUNK_BYTES + lane % 2 * halo.plane_bytes;
-    const u8* source = static_cast<const u8*>(array) + halo.origin + group * halo.group_bytes;
-    source += first_unit * halo.unit_bytes + lane % 2 * CHUNK_BYTES;
+    const i64 origin = halo.origin + group * halo.group_bytes + lane % 2 * CHUNK_BYTES;
 #pragma unroll 1
-    for (int unit = 0; unit < units; unit++, target += 2 * halo.plane_bytes, source += halo.unit_bytes) {
+    for (int unit = 0; unit < units; unit++, target += 2 * halo.plane_bytes) {
+        const u8* source = array.at(first_unit + unit, halo.unit_bytes) + origin;
         copy_chunk(target, source + i64(early) * UNIT_BYTES, early < 0 ? 0 : CHUNK_BYTES);
         copy_chunk<WARP / 2 * CHUNK_BYTES>(target, source + i64(late) * UNIT_BYTES, late < 0 ? 0 : CHUNK_BYTES);
     }

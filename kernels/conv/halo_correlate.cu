@@ -37,10 +37,17 @@ struct HaloCorrelation {
 constexpr int FIRST_BUFFER = THREADS / WARP * STAGING_BYTES, SECOND_BUFFER = FIRST_BUFFER + BUFFER_BYTES;
 static_assert(SECOND_BUFFER + BUFFER_BYTES == SHARED_BYTES, "the planner must agree on the layout");
 
-// Overwrites its part of `target`. The packed filters start with the bias. `totals` is scratch memory, only with CHAINS.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    halo_correlate(const void* __restrict__ source, const u8* __restrict__ filters, T* target, float* totals, float* moments,
-                   const __grid_constant__ HaloCorrelation job) {
+// Where a brick's results belong: the tile's and the thread's first rows, and the place of the tile's moments.
+struct Finished {
+    const Target& target;
+    u32 group, first_row, row;
+    int sample;
+    i64 place;
+};
+
+// The packed filters start with the bias. `totals` is scratch memory, only with CHAINS. Calls `store` for each brick.
+template <class Store>
+DEVICE void correlate(const Source& source, const u8* __restrict__ filters, float* totals, const HaloCorrelation& job, Store&& store) {
     const u32 column = blockIdx.x / job.row_tiles, group = column / job.sharers, first_row = blockIdx.x % job.row_tiles * TILE_M;
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first_column = warp / WARPS_M * WARP_WIDTH;
     const u32 stages = job.units * job.taps.outer.value, halo_at = job.taps.inner * FilterPlanes::BYTES;
@@ -119,12 +126,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
             const bool idle = at.idle | (at.d >= phase.depth) | (at.h >= phase.height) | (strip_of(column) >= job.strips.count);
             return Column{at.offset(job.target_steps), idle ? 0 : int(phase.target.width) - at.w * PHASES};
         };
-        store_tile(sums, target, phase.target, group, row, job.rows, column_of);
-        if (moments) {
-            const MomentPlaces& places = job.moment_places;
-            float* first_place = moments + places.origin + group * places.group_step + first_row * places.row_step + brick;
-            store_moments(sums, first_place, places, job.rows - first_row, column_of);
-        }
+        const MomentPlaces& places = job.moment_places;
+        const i64 place = places.origin + group * places.group_step + first_row * places.row_step + phase_number * places.phase_step +
+                          first.n * places.sample_gap + brick;
+        store(sums, Finished{phase.target, group, first_row, row, first.n, place}, column_of);
         brick = next_brick, phase_number = next_phase;
     }
 }
+
+#ifndef KIND
+// Overwrites its part of `target` and, unless that is null, of `moments`.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    halo_correlate(const void* __restrict__ source, const u8* __restrict__ filters, T* target, float* totals, float* moments,
+                   const void* __restrict__ early, const __grid_constant__ HaloCorrelation job, u32 seam) {
+    correlate({early, source, seam}, filters, totals, job, [&](Tile& sums, const Finished& at, auto& locate) {
+        store_tile(sums, target, at.target, at.group, at.row, job.rows, locate);
+        if (moments) store_moments(sums, moments + at.place, job.moment_places, job.rows - at.first_row, locate);
+    });
+}
+#else
+#include "conv/brick_gradients.cuh"
+
+// The same for a gradient that has a receiver, whose activation is KIND.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    halo_correlate_received(const void* __restrict__ source, const u8* __restrict__ filters, T* __restrict__ target, float* totals,
+                            float* term_sums, const T* __restrict__ addend, const T* __restrict__ x, const float* means,
+                            const float* variances, const float* weights, const float* bias, const __grid_constant__ HaloCorrelation job,
+                            const __grid_constant__ Receiving receiving) {
+    correlate({nullptr, source, 0}, filters, totals, job, [&](Tile& sums, const Finished& at, auto& locate) {
+        const Receiver to{addend, x, means, variances, weights, bias, term_sums};
+        store_received(sums, target, at.target, to, receiving, at.group, at.first_row, job.rows - at.first_row,
+                       at.sample * job.target_steps[0], job.target_steps[0], at.place, job.moment_places, locate);
+    });
+}
+#endif

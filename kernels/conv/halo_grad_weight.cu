@@ -258,13 +258,13 @@ DEVICE void store_partials(const Tile& sums, Acc* partials, const HaloReduction&
 // Overwrites partials (splits, groups, rows, partial_pitch). Of `grad_bias` it only matters whether it is null.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     halo_grad_weight(const void* __restrict__ source, const void* __restrict__ gradient, Acc* partials, const Acc* grad_bias,
-                     const __grid_constant__ HaloReduction job) {
+                     const void* __restrict__ early, const __grid_constant__ HaloReduction job, u32 seam) {
     const auto copy = [&](const Stage& stage, u32 round, u32 buffer) {
         const auto& [share, first, corner] = stage;
-        copy_halo(job.halo, corner, round, buffer + job.halo_at, source, share.group, share.first_unit, share.units);
+        copy_halo(job.halo, corner, round, buffer + job.halo_at, {early, source, seam}, share.group, share.first_unit, share.units);
         if (IN_PLACE) copy_rows(job, first, round, buffer + TABLE_BYTES, static_cast<const u8*>(gradient), share);
         else
-            copy_halo<false>(job.gradient, first, round, buffer + TABLE_BYTES, gradient, share.group, share.first_row / UNIT,
+            copy_halo<false>(job.gradient, first, round, buffer + TABLE_BYTES, {nullptr, gradient, 0}, share.group, share.first_row / UNIT,
                              (share.rows - 1) / UNIT + 1);
         const u32 position = round * THREADS + fresh(threadIdx.x);
         if (position >= job.steps * UNIT) return;

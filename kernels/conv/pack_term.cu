@@ -1,5 +1,6 @@
 // Computes a term (term.cuh) of shape (N, C, positions) straight into the packed layout (units, N, positions, UNIT).
 // STAGE is 0 for a plain copy, 1 for the term's value and 2 for its gradient. With ROUNDS, values are rounded to TF32.
+// With TOTALS, it also overwrites `totals` (C, N, blocks) with each block's sums, for the gradient of a bias.
 //
 // A block has some positions of one unit and sample. A thread transposes CHUNK channels by POSITIONS positions in registers.
 #include "conv/tile.cuh"
@@ -16,10 +17,26 @@ struct Placing {
     u32 first_unit;  // in the packed array, which may hold other terms too
 };
 
+using Line = Pack<T, POSITIONS>;
+
+// The sum of a block's lines for each channel of its unit, in the thread of that number. Even threads have the first half.
+DEVICE Acc block_total(const Line (&lines)[CHUNK]) {
+    __shared__ Acc of_warp[WARP][UNIT];
+    unrolled<CHUNK>([&](int c) {
+        Acc sum = 0;
+        unrolled<POSITIONS>([&](int p) { sum += Acc(lines[c].at[p]); });
+        unrolled<4>([&](int step) { sum += __shfl_xor_sync(ALL_LANES, sum, 2 << step); });
+        if (threadIdx.x % WARP < 2) of_warp[threadIdx.x / WARP][threadIdx.x % 2 * CHUNK + c] = sum;
+    });
+    __syncthreads();
+    Acc total = 0;
+    for (int warp = 0; threadIdx.x < UNIT && warp < blockDim.x / WARP; warp++) total += of_warp[warp][threadIdx.x];
+    return total;
+}
+
 extern "C" __global__ void pack_term(const T* __restrict__ x, const T* __restrict__ grad, const Acc* means, const Acc* variances,
-                                     const Acc* weights, const Acc* bias, const Acc* grad_means, u8* __restrict__ packed, Placing job,
-                                     Sets sets) {
-    using Line = Pack<T, POSITIONS>;
+                                     const Acc* weights, const Acc* bias, const Acc* grad_means, u8* __restrict__ packed, Acc* totals,
+                                     Placing job, Sets sets) {
     const u32 plane = blockIdx.x / job.blocks, sample = plane / job.all_units, unit = plane % job.all_units;
     const u32 first_channel = unit / job.units * job.channels + unit % job.units * UNIT, half = threadIdx.x % 2;
     const int channels = job.channels - unit % job.units * UNIT;
@@ -48,6 +65,11 @@ extern "C" __global__ void pack_term(const T* __restrict__ x, const T* __restric
                     STAGE == 1 ? row.value(lines[c].at[p], sets) : row.gradient(lines[c].at[p], grads[c].at[p], sets, grad_means);
             });
         });
+    }
+    if (TOTALS) {
+        const Acc total = block_total(lines);
+        if (threadIdx.x < min(channels, UNIT))
+            totals[((first_channel + threadIdx.x) * job.samples + sample) * job.blocks.value + blockIdx.x % job.blocks] = total;
     }
     if (position >= job.positions) return;
 

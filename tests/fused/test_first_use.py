@@ -12,8 +12,9 @@ from gpulayers.core import rng, tracing
 from gpulayers.cuda import devices, planner, sources
 from gpulayers.cuda.planner import selection, tile_products, tile_schedule, tile_shapes
 from gpulayers.cuda.planner.tile_shapes import SLIDING, Run
-from gpulayers.functional import fusion
-from gpulayers.specs.pending import unpacked
+from gpulayers.functional import convolution, fusion
+from gpulayers.specs.activations import Function
+from gpulayers.specs.pending import Receiving, unpacked
 from profiling.cases import CASES
 from tests.fused import support
 from tests.fused.test_halo import every_halo_tile
@@ -47,7 +48,8 @@ class Machine:
         for cache in (launch.kernel, conv._remembered, conv.passes.prepared):
             cache.cache_clear()
         conv.packing._launch.cache_clear()
-        conv.packing_check._remembered.cache_clear()
+        conv.head._launches.cache_clear()
+        conv.term_checks._remembered.cache_clear()
         conv.checking._verdicts.clear()
         conv.checking._reported.clear()
         selection.forget_tuning()
@@ -337,10 +339,10 @@ def test_sound_unrolled_direct_kernels_pass(device, pass_name, kernel, stride, d
 
 def packed_values(dtype, is_gradient, rounds=False):
     """As the convolution packs them, and as the plain kernels give them."""
-    from gpulayers.cuda.ops.conv import packing, packing_check
+    from gpulayers.cuda.ops.conv import packing, term_checks
 
     term = term_of((2, 6, 8), dtype, (2, 3), is_gradient)
-    packing.packed(value := fusion.described(term), 2, rounds, packing_check.is_sound)
+    packing.packed(value := fusion.described(term), 2, rounds, term_checks.is_sound)
     return gl.to_numpy(unpacked(value)), gl.to_numpy(fusion.described(term).array())
 
 
@@ -360,3 +362,37 @@ def test_a_broken_packing_of_pending_values_is_never_used(machine, new, reason):
         np.testing.assert_array_equal(found, expected)
     with gl.options(algorithm="fused"), pytest.raises(RuntimeError, match="pack_term failed its check"):
         packed_values("float16", False)
+
+
+def test_the_check_covers_the_totals_of_a_packing(machine):
+    from gpulayers.cuda.ops.conv import packing, term_checks
+
+    variant = packing.Variant(np.dtype("float16"), None, 0, 8, False, True)
+    assert term_checks._packing_fault(variant) is None
+    machine.damage("conv/pack_term.cu", "2 << step", "1 << step")
+    assert "differs" in term_checks._packing_fault(variant)
+
+
+def test_the_check_covers_the_sums_of_a_received_gradient(device, machine):
+    from gpulayers.cuda.ops.conv import checking
+
+    request = support.request_of(support.problem_of((1, 16, 256), (16, 16, 3), 1, 1), "grad_input", "float16")
+    request = dataclasses.replace(request, receiving=Receiving(0, (1, 16), 1e-5, Function("leaky_relu", 0.25)))
+    plan = support.narrowest_halo_plans(request, device)[0]
+    assert checking._fault(request, plan, device) is None
+    machine.damage("conv/halo_correlate.cu", "sum_of_row(own.plain)", "own.plain")
+    assert "differs" in checking._fault(request, plan, device)
+
+
+def test_a_broken_head_is_never_used(machine, monkeypatch):
+    def output():
+        term = term_of((2, 4, 8), "float32", (2, 2), False)
+        problem, weight = support.problem_of((2, 4, 8), (1, 4, 1)), gl.asarray(np.ones((1, 4, 1), np.float32))
+        return gl.to_numpy(convolution.convolve(problem, fusion.described(term), weight, None))
+
+    monkeypatch.setattr("gpulayers.cuda.ops.conv.head._LEAST_POSITIONS", 0)
+    expected = output()
+    assert machine.verdicts() == ["passed"]
+    machine.damage("conv/head.cu", "rows[c].value(lines[i / CHUNK].at[p], sets)", "lines[i / CHUNK].at[p]")
+    with pytest.warns(RuntimeWarning, match="head_forward failed its check.*differs"):
+        np.testing.assert_allclose(output(), expected, rtol=1e-5)

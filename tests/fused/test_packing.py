@@ -1,7 +1,5 @@
 """Convolutions that compute their pending operands as they pack them."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
@@ -10,11 +8,10 @@ from gpulayers.core import dtypes
 from gpulayers.cuda import devices, planner
 from gpulayers.cuda.planner import selection
 from gpulayers.functional import convolution, fusion, normalization
-from gpulayers.module.forward import ForwardPass
 from gpulayers.specs.activations import Function
 from gpulayers.specs.pending import Pending, Term, unpacked
 from tests.fused.support import narrowest_halo_plans, on_device, operands, problem_of, request_of
-from tests.support.fusion import assert_same, launches, random, results, shaken, unfused
+from tests.support.fusion import assert_same, in_plain_order, launches, random, results, shaken, unfused
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -98,14 +95,14 @@ def small_unet():
 def test_a_unet_packs_each_value_once_and_writes_none_in_between():
     model, x = small_unet(), random(2, 16, 4, 8)
     with gl.options(compute_dtype="float16"), packed_wherever_possible():
-        with mock.patch.object(ForwardPass, "measures", False):  # moments from bricks add in another order
+        with in_plain_order():
             assert_same(results(model, x), unfused(results, model, x))
         counts = launches(results, model, x)
         gl.testing.check_parity(model, x)
         assert launches(model.eval(), x)["normalize"] == 0
     assert not counts.keys() & {"normalize", "input_gradient", "activate", "join", "split", "bias_add", "pack_lines"}
-    # Five inputs, of which one has two parts; five gradients; and the model's input again, which is kept as it is.
-    assert counts["pack_term"] == 12
+    # Five inputs, of which the join's first half is packed already; five gradients; and the model's input again.
+    assert counts["pack_term"] == 11
 
 
 @pytest.mark.parametrize(

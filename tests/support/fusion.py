@@ -1,12 +1,15 @@
 """Running a model with and without pending values."""
 
 import collections
+import contextlib
 from unittest import mock
 
 import numpy as np
 
 import gpulayers as gl
+from gpulayers.autodiff.tape import Sweep
 from gpulayers.module.forward import ForwardPass
+from gpulayers.specs.pending import GradientSums, Pending
 
 
 def random(*shape, seed=0):
@@ -38,8 +41,22 @@ def assert_same(actual, expected):
 
 
 def unfused(work, *args):
-    with mock.patch.object(ForwardPass, "_may_fuse", return_value=False):
+    with (
+        mock.patch.object(ForwardPass, "_may_fuse", return_value=False),
+        mock.patch.object(Sweep, "take_addend", return_value=None),
+    ):
         return work(*args)
+
+
+@contextlib.contextmanager
+def in_plain_order():
+    """Sums that a kernel takes on its way add in another order. In this block, the plain kernels take them again."""
+    with (
+        mock.patch.object(ForwardPass, "measures", False),
+        mock.patch.object(GradientSums, "taken_of", return_value=None),
+        mock.patch.object(Pending, "wants_totals", property(lambda _: False, lambda *_: None)),
+    ):
+        yield
 
 
 def launches(work, *args):

@@ -14,7 +14,7 @@ from ...specs.windows import Sizes, ceil_div, round_up
 from ..launch import BLOCK, DEVICE_THREADS, Launch, kernel
 from ..launch.teams import WARP, team_for
 
-_VOLUMES, _ALIGNMENT = 4, 16  # as in gather.cuh
+VOLUMES, _ALIGNMENT = 4, 16  # as in gather.cuh
 _SHARED_BYTES = 44 * 1024  # leaves room for five blocks on a multiprocessor of an H100
 _WANTED_BLOCKS = 3 * 132  # few, since every slab has a fixed cost
 _MOST_JOBS_EACH = 8
@@ -82,7 +82,7 @@ class Slabs:
 
     @property
     def jobs(self) -> int:
-        return self.depth // _VOLUMES * math.prod(self.shape)
+        return self.depth // VOLUMES * math.prod(self.shape)
 
     @property
     def splits(self) -> int:
@@ -103,12 +103,12 @@ def plan(
 ) -> Slabs:
     """For results that read about `taps` elements of the stretches that `axes` give: staged, where that suits."""
     sources, results = zip(*(axis.sizes(adjoint) for axis in axes), strict=True)
-    extents = (ceil_div(volumes, _VOLUMES), *results)
+    extents = (ceil_div(volumes, VOLUMES), *results)
     jobs, tap_count = math.prod(extents), math.prod(taps)
 
     def slabs(cut: int, thickness: int, staged: bool, part: int = 0) -> Slabs:
         sizes = (1,) * (cut + 1) + (thickness,) + extents[cut + 2 :]
-        depth, shape = sizes[0] * _VOLUMES, sizes[1:]
+        depth, shape = sizes[0] * VOLUMES, sizes[1:]
         layout = volumes, depth, shape, tuple(map(ceil_div, results, shape)), cut
         if not staged:
             return Slabs(*layout, Side(sources), Side(results))
@@ -141,7 +141,7 @@ def plan(
     # One window over a whole row is contiguous however large it is, so it is staged, in parts if need be.
     is_global = not adjoint and sources == (1, 1, tap_count) and results == (1, 1, 1)
     is_global &= (axes[-1].offset, axes[-1].width) == (0, tap_count)
-    most_part = _SHARED_BYTES // (_VOLUMES * each.source) - 4 * _ALIGNMENT
+    most_part = _SHARED_BYTES // (VOLUMES * each.source) - 4 * _ALIGNMENT
     part = min(max(jobs * tap_count // _WANTED_BLOCKS, _LEAST_PART), most_part)
     if is_global and part < tap_count <= part * _MOST_PARTS:
         return dataclasses.replace(slabs(2, 1, True, part), crew=Crew.of(BLOCK, taps))

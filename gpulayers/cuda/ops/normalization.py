@@ -16,6 +16,8 @@ from ...specs.windows import Sizes, ceil_div
 from ..launch import BLOCK, Kernel, Launch, cached, kernel
 from ..launch.teams import Rows, team_for
 
+NO_TERM = Term(None).arrays
+
 
 def moments(x: Array, groups: int | None) -> tuple[Array, Array]:
     partial, final, partials_size, sets = _measuring(x.shape, x.dtype, groups)
@@ -37,16 +39,18 @@ def joined_moments(partials: Array, dtype: DType, groups: int | None) -> tuple[A
 
 def normalize(term: Term) -> Array:
     y = cupy.ndarray(term.x.shape, term.x.dtype)
-    _launches(*layout_of(term)).normalize(term.x, term.mean, term.variance, term.weight, term.bias, y)
+    _launches(*layout_of(term)).normalize(*term.arrays, y)
     return y
 
 
 def gradient_sums(term: Term) -> tuple[Array, Array, Array]:
-    launches, wide, channels = _launches(*layout_of(term)), term.mean.dtype, term.x.shape[1]
-    partials = cupy.ndarray(launches.partials_size, wide)
-    launches.gradient_sums(term.x, term.grad, term.mean, term.variance, term.weight, term.bias, partials)
+    wide, channels = term.mean.dtype, term.x.shape[1]
+    if (partials := term.sums and term.sums.taken_of(term.grad)) is None:
+        launches = _launches(*layout_of(term))
+        partials = cupy.ndarray((2, channels, launches.pieces), wide)
+        launches.gradient_sums(*term.arrays, term.grad, partials)
     results = cupy.ndarray(channels, wide), cupy.ndarray(channels, wide), cupy.ndarray((2, term.mean.size), wide)
-    launches.final_sums(partials, term.weight, *results)
+    _final_sums(*layout_of(term), partials.shape[2])(partials, term.weight, *results)
     return results
 
 
@@ -113,9 +117,8 @@ def _final(dtype: DType, sets: Sizes, runs: int, length: int, steps: Sizes) -> L
 class _Launches(NamedTuple):
     normalize: Launch
     gradient_sums: Launch
-    final_sums: Launch
     input_gradient: Launch
-    partials_size: int  # of what gradient_sums writes
+    pieces: int  # how many partial sums gradient_sums leaves for each channel
 
 
 @cached
@@ -126,15 +129,23 @@ def _launches(shape: Sizes, dtype: DType, statistics_shape: Sizes, eps: float, f
     (batch, channels, *spatial), samples = shape, statistics_shape[0]
     sets, rows = sets_of(channels, statistics_shape, eps, function), Rows.of(batch, channels, math.prod(spatial), dtype)
     summed = Rows.of(batch // samples, samples * channels, rows.inner, dtype, summed=True)
-    teams = [team_for(ceil_div(summed.splits * lines, 4), BLOCK) for lines in (samples, sets["rows_each"])]
-    final_threads, set_size = max(channels * teams[0], sets["count"] * teams[1]), math.prod(shape) // sets["count"]
     return _Launches(
         prepared("normalize", rows.threads, rows, sets),
         prepared("gradient_sums", summed.splits * summed.lines * summed.team, summed, sets, summed.splits),
-        prepared("final_sums", final_threads, sets, summed.splits, set_size, *teams),
         prepared("input_gradient", rows.threads, rows, sets),
-        summed.splits * 2 * summed.lines,
+        samples * summed.splits,
     )
+
+
+@cached
+def _final_sums(
+    shape: Sizes, dtype: DType, statistics_shape: Sizes, eps: float, function: Function | None, pieces: int
+) -> Launch:
+    sets, samples = sets_of(shape[1], statistics_shape, eps, function), statistics_shape[0]
+    splits, set_size = pieces // samples, math.prod(shape) // sets["count"]
+    teams = [team_for(ceil_div(splits * lines, 4), BLOCK) for lines in (samples, sets["rows_each"])]
+    threads = max(shape[1] * teams[0], sets["count"] * teams[1])
+    return _kernel("final_sums", dtype, function).prepared_for_each(threads, sets, samples, splits, set_size, *teams)
 
 
 @cached

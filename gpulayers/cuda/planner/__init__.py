@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ...core import dtypes
 from ...core.dtypes import DType
+from ...specs.pending import Receiving
 from ...specs.windows import ConvProblem, ceil_div, round_up
 from ..devices import Device
 from . import direct_plan, tile_layout, tile_products, tile_shapes
@@ -39,14 +40,20 @@ class Request:
     workspace_bytes: int
     arrives_packed: bool = False  # whether the caller packs x and the output gradient; see `packed_plans`
     measures: bool = False  # whether it would like the output's moments too
+    receiving: Receiving | None = None  # what it would like done with a gradient
+    seam: int = 0  # how many units of a packed x lie in an array of their own
+
+    @property
+    def takes_sums(self) -> bool:
+        return bool(self.receiving and self.receiving.statistics_shape)
 
     @functools.cached_property
     def description(self) -> str:
-        """Different for any two requests."""
+        """Different for any two requests that tuning must tell apart."""
         problem, kind = self.problem, "tf32" if self.allow_tf32 else dtypes.name_of(self.dtype)
         sizes = " ".join(f"{name}={'x'.join(map(str, size))}" for name, size in vars(problem.window).items())
         counts = f"batch={problem.batch} channels={problem.channels} filters={problem.filters} groups={problem.groups}"
-        fusing = " packed" * self.arrives_packed + " measured" * self.measures
+        fusing = " packed" * self.arrives_packed + " measured" * self.measures + " summed" * self.takes_sums
         return f"{self.pass_name} {kind} {counts} {sizes} workspace={self.workspace_bytes}{fusing}"
 
 

@@ -23,7 +23,7 @@ def correlation(job: Job, whole: Phase, phases: list[Phase], part: Part, box: Bo
     runs = [len(each) // job.tile.run.taps for each in offsets]
     return _common(job, whole, offsets, part, box, extent) | {
         "sharers": divisor(job.sharers(whole, extent)),
-        "moment_places": _moment_places(job, part, box),
+        "moment_places": _moment_places(job, whole, part, box),
         "strips": {"starts": brick.strips, "group_step": brick.group_step, "count": len(brick.strips)},
         "chain_stages": CHAIN_PRODUCTS // (brick.inner_taps * job.tile.unit),
         "phase_count": len(phases),
@@ -35,19 +35,27 @@ def correlation(job: Job, whole: Phase, phases: list[Phase], part: Part, box: Bo
 
 
 def measured_bricks(job: Job) -> int:
-    """Of one sample, in an output whose moments the kernel can take: those of half types and whole samples. Else 0."""
-    if not job.tile.halo or job.tile.math != Math.HALF or len(job.phases) > 1 or job.piece_shape[1:] != job.counts:
+    """Of one sample, in a result that the kernel can take sums of: one of a half type, in whole samples. Else 0."""
+    if not job.tile.halo or job.tile.math != Math.HALF or job.piece_shape[1:] != job.counts:
         return 0
-    brick = job.brick(job.phases[0])
-    return brick.count((1, *job.counts)) if brick.shape[0] == 1 else 0
+    return sum(_bricks_each(job)) if all(job.brick(whole).shape[0] == 1 for whole in job.launched) else 0
 
 
-def _moment_places(job: Job, part: Part, box: Box) -> dict[str, int]:
-    product, bricks_each = job.product, measured_bricks(job)
-    row_step = product.batch * bricks_each
-    origin = (part.groups.start * product.rows + part.rows.start) * row_step + box.first[0] * bricks_each
+def _bricks_each(job: Job) -> list[int]:
+    """In one sample, for all phases of each launch."""
+    launched = job.launched.items()
+    return [
+        len(phases) * job.brick(whole).count((1, *(axis.positions for axis in whole))) for whole, phases in launched
+    ]
+
+
+def _moment_places(job: Job, whole: Phase, part: Part, box: Box) -> dict[str, int]:
+    product, counts, number = job.product, _bricks_each(job), list(job.launched).index(whole)
+    row_step, phase_step = product.batch * sum(counts), counts[number] // len(job.launched[whole])
+    origin = (part.groups.start * product.rows + part.rows.start) * row_step + box.first[0] * sum(counts)
+    places = {"origin": origin + sum(counts[:number]), "phase_step": phase_step, "sample_gap": sum(counts) - phase_step}
     group_step = product.rows * row_step
-    return {"origin": origin, "group_step": group_step, "row_step": row_step, "plane": product.groups * group_step}
+    return places | {"group_step": group_step, "row_step": row_step, "plane": product.groups * group_step}
 
 
 def reduction(job: Job, part: Part, box: Box, splits: int) -> dict[str, Any]:

@@ -29,9 +29,10 @@ def _kind(plan: Plan) -> object:
 def _order(request: Request, plan: Plan, device: Device) -> list[object]:
     jobs = planner.jobs_of(request, plan, device) if plan.tile else []
     order = [(_of_reduction if job.tile.reduces else _of_correlation)(job) for job in jobs]
-    if request.measures and jobs and halo_schedule.measured_bricks(job := jobs[0]):  # moments are summed brick by brick
-        brick, shape = job.brick(job.phases[0]), job.tile.shape
-        order.append((brick.sides, brick.strips, brick.group_step, shape.columns, shape.warps_n))
+    measures = request.measures and jobs and halo_schedule.measured_bricks(jobs[0])
+    if measures or (request.takes_sums and len(jobs) == 1 and tile_schedule.can_receive(jobs[0])):  # brick by brick
+        bricks, shape = map(jobs[0].brick, jobs[0].launched), jobs[0].tile.shape
+        order.append(([(each.sides, each.strips, each.group_step) for each in bricks], shape.columns, shape.warps_n))
     return order
 
 

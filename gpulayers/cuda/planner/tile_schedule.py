@@ -91,6 +91,15 @@ def _correlation(job: Job, whole: Phase, filter_origins: dict[Phase, int], part:
     return Launch(tile.kernel, (len(part.groups) * row_tiles * along,), arrays, (correlation,), (32 * tile.warps,))
 
 
+def can_receive(job: Job) -> bool:
+    """Whether its results suit brick_gradients.cuh."""
+    if not (halo_schedule.measured_bricks(job) and job.product.covers_target(job.tile.run)):
+        return False
+    part, box = next(job.parts()), next(job.boxes())
+    targets = (_target(job, phase, part, box, _extent(phase, box)[1:])[0] for phase in job.phases)
+    return math.prod(job.product.target) < 2**31 and all(each["aligned"] for each in targets)
+
+
 def skips(job: Job, phase: Phase) -> bool:
     """Whether plain tiles look for taps that read only padding. They seldom lie within a thin border of lines."""
     by_planes = phase[0].taps > 1 and phase[0].start < 0

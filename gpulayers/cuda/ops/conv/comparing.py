@@ -13,8 +13,12 @@ from ....core import dtypes
 from ....core.arrays import Array
 from ....core.dtypes import DType
 from ....core.settings import options
+from ....specs.activations import Function
+from ....specs.pending import GradientSums, Receiver, Receiving, Term
+from ....specs.windows import Sizes
 from ...planner import Plan, Request
 from .. import bias as bias_kernels
+from .. import normalization
 from . import packing, passes, tile
 
 # Of an element, relative to the largest: two roundings of the result, or of the operands to TF32.
@@ -30,6 +34,8 @@ _REFUSING_STATUSES = (1, 2, 200, 209, 218, 701)
 class Trial:
     """Random operands for one pass, from a generator of its own."""
 
+    _early: Array | None = None
+
     def __init__(self, request: Request) -> None:
         problem, generator = request.problem, np.random.default_rng(0)
         shapes = {
@@ -38,7 +44,9 @@ class Trial:
             "grad_weight": (problem.input_shape, problem.output_shape),
         }
         self._request = request
-        self._operands = [_random(generator, request.dtype, shape) for shape in shapes[request.pass_name]]
+        self._operands = [random(generator, request.dtype, shape) for shape in shapes[request.pass_name]]
+        shape = passes.result_shape(problem, request.pass_name)
+        self._receiver = request.receiving and _random_receiver(generator, request.dtype, shape, request.receiving)
 
     def for_plan(self, plan: Plan) -> Trial:
         """With the same operands in the form that the plan takes."""
@@ -47,15 +55,20 @@ class Trial:
         trial, request = copy.copy(self), self._request
         count = 2 if request.pass_name == "grad_weight" else 1
         packed = [packing.packed(array, request.problem.groups, request.allow_tf32) for array in self._operands[:count]]
+        if request.seam:
+            trial._early, packed[0] = packed[0][:, : request.seam], packed[0][:, request.seam :]
         trial._operands = [*packed, *self._operands[count:]]
         return trial
 
     def results(self, steps: passes.Pass) -> list[Array]:
         first, second, *bias = self._operands
+        extras = {} if self._early is None else {"early": self._early}
         with options(allow_tf32=self._request.allow_tf32):
+            if self._receiver:
+                return [passes.result_for(self._receiver, steps, first, second, bias[0] if bias else None)]
             if self._request.pass_name != "grad_weight":
-                return [steps.run(first, second, bias[0] if bias else None)]
-            dw, db = steps.run(first, second, True)
+                return [steps.run(first, second, bias[0] if bias else None, **extras)]
+            dw, db = steps.run(first, second, True, **extras)
         return [dw, bias_kernels.gradient(second.reshape(*second.shape[:2], -1)) if db is None else db]
 
     def fresh_results(self, steps: passes.Pass) -> list[Array]:
@@ -66,18 +79,47 @@ class Trial:
         """`summing_error` is what float32 sums may differ by, relative to the largest result."""
         tolerance = tolerance_for(self._request.dtype, self._request.allow_tf32, summing_error)
         pairs = [*zip(self.fresh_results(steps), expected, strict=True)]
-        return all(_is_close(*pair, tolerance) for pair in pairs) and self._has_right_moments(steps)
+        if self._receiver and self._receiver.term and not has_right_sums(self._receiver.term, pairs[0][0]):
+            return False
+        return all(is_close(*pair, tolerance) for pair in pairs) and self._has_right_moments(steps)
 
     def _has_right_moments(self, steps: passes.Pass) -> bool:
         """Those of the first sample, against its output."""
         if not (isinstance(steps, tile.Correlation) and steps.moments_shape):
             return True
         moments = cupy.asarray(np.full(steps.moments_shape, np.nan, np.float32))
-        y = steps.run(*self._operands, moments=moments)[0]  # type: ignore[misc]
+        y = steps.run(*self._operands, moments=moments, early=self._early)[0]  # type: ignore[misc]
         rows, (counts, means, squares) = y.reshape(len(y), -1), moments.get()[:, :, 0].astype(float)
         found = counts.sum(1), (counts * means).sum(1), (squares + counts * means**2).sum(1)
         wanted = [[np.sum(row**power) for power in range(3)] for row in (it.get().astype(float) for it in rows)]
         return bool(np.allclose(np.transpose(found), wanted, rtol=1e-4, atol=1e-5 * rows.shape[1]))
+
+
+def has_right_sums(term: Term, grad: Array) -> bool:
+    """Whether the sums that were taken with a gradient, if any, are those of the plain kernel."""
+    found, expected = (normalization.gradient_sums(term._replace(grad=grad, sums=sums)) for sums in (term.sums, None))
+    return all(is_close(*pair, 1e-3) for pair in zip(found, expected, strict=True))
+
+
+def random_term(
+    generator: np.random.Generator, dtype: DType, shape: Sizes, statistics_shape: Sizes, function: Function | None
+) -> Term:
+    """About half of its normalized values are negative."""
+    mean, variance, weight, bias = (
+        cupy.asarray(generator.uniform(*ends, size).astype(dtypes.accumulator(dtype)))
+        for ends, size in zip(
+            [(0, 0.1), (0.05, 0.1), (0.5, 1), (0, 0.3)], [statistics_shape] * 2 + [shape[1:2]] * 2, strict=True
+        )
+    )
+    return Term(random(generator, dtype, shape), mean, variance, 1e-3, weight, bias, function, sums=GradientSums())
+
+
+def _random_receiver(generator: np.random.Generator, dtype: DType, shape: Sizes, receiving: Receiving) -> Receiver:
+    (gap, statistics_shape, eps, function), size = receiving, math.prod(shape[1:])
+    addend = random(generator, dtype, (shape[0], size + gap))[:, :size].reshape(shape)
+    if not statistics_shape:
+        return Receiver(addend)
+    return Receiver(addend, random_term(generator, dtype, shape, statistics_shape, function)._replace(eps=eps))
 
 
 def poisoned_memory() -> Any:
@@ -108,7 +150,7 @@ def is_refusal(error: Exception) -> bool:
     return isinstance(error, MemoryError | cupy.cuda.compiler.CompileException)
 
 
-def _random(generator: np.random.Generator, dtype: DType, shape: tuple[int, ...]) -> Array:
+def random(generator: np.random.Generator, dtype: DType, shape: tuple[int, ...]) -> Array:
     """Small enough that no sum overflows float16."""
     values = cupy.empty(math.prod(shape), dtype)
     period = cupy.asarray((generator.standard_normal(min(values.size, _PERIOD)) / 4).astype(dtype))
@@ -117,7 +159,7 @@ def _random(generator: np.random.Generator, dtype: DType, shape: tuple[int, ...]
     return values.reshape(shape)
 
 
-def _is_close(actual: Array, expected: Array, tolerance: float) -> bool:
+def is_close(actual: Array, expected: Array, tolerance: float) -> bool:
     """On the host, so that no kernel has a say. NaN never agrees."""
     errors, largest = [], 0.0
     for first in range(0, actual.size, _COMPARED_AT_ONCE):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cupy
 
 from ....core.arrays import Array
-from ....core.dtypes import DType
+from ....core.dtypes import DType, accumulator
 from ....specs.activations import Function
 from ....specs.pending import Packed, Pending, Term, unpacked
 from ....specs.windows import Sizes, ceil_div, round_up
@@ -30,10 +30,13 @@ class Variant(NamedTuple):
     stage: int
     positions: int
     rounds: bool
+    totals: bool
 
     def kernel(self) -> Kernel:
         constants = {"KIND": kind_of(self.function), "STAGE": self.stage, "POSITIONS": self.positions}
-        return kernel("conv/pack_term.cu", "pack_term", T=self.dtype, ROUNDS=self.rounds, **constants)
+        return kernel(
+            "conv/pack_term.cu", "pack_term", T=self.dtype, ROUNDS=self.rounds, TOTALS=self.totals, **constants
+        )
 
 
 def packed(
@@ -54,13 +57,15 @@ def packed(
     )
     first_unit = 0
     for term in value.terms:
-        x, _, _, _, weight, bias, function, grad, grad_means = term
-        stage = 2 if grad is not None else int(function is not None or term.is_affine)
-        variant, launch = _launch(*layout_of(term), x.strides[0] // x.itemsize, stage, groups, first_unit, rounds)
+        x, mean, variance, _, weight, bias, _, grad, grad_means, _ = term
+        stage, step = 2 if grad is not None else int(term.has_steps), x.strides[0] // x.itemsize
+        variant, launch, pieces = _launch(*layout_of(term), step, stage, groups, first_unit, rounds, value.wants_totals)
+        if value.wants_totals:  # it is a gradient, so this is its only term
+            value.totals = cupy.ndarray((1, channels, pieces), accumulator(x.dtype))
         if is_sound(variant):
-            launch(x if x._c_contiguous else x[0], grad, term.mean, term.variance, weight, bias, grad_means, array)
+            launch(x if x._c_contiguous else x[0], grad, mean, variance, weight, bias, grad_means, array, value.totals)
         else:
-            _pack_plainly(term, variant, array.view(x.dtype)[:, first_unit:])
+            _pack_plainly(term, variant, array.view(x.dtype)[:, first_unit:], value.totals)
         first_unit += x.shape[1] // unit
     value.packed = Packed(array, rounds)
     if grad is not None:  # only this convolution reads a gradient, so what it was made of can go
@@ -68,8 +73,18 @@ def packed(
     return array
 
 
-def _pack_plainly(term: Term, variant: Variant, target: Array) -> None:
+def seam_of(value: Pending) -> int:
+    """The units in the first of its halves, if they can be packed one by one. Else 0."""
+    assert value.halves
+    units, rest = divmod(value.halves[0].shape[1] * value.dtype.itemsize, tile_shapes.UNIT_BYTES)
+    return 0 if rest else units
+
+
+def _pack_plainly(term: Term, variant: Variant, target: Array, totals: Array | None) -> None:
     values = term.x if not variant.stage else normalize(term) if variant.stage == 1 else input_gradient(term)
+    if totals is not None:
+        totals.fill(0)
+        totals[0, :, 0] = values.astype(totals.dtype).sum((0, *range(2, values.ndim)))
     (groups, _, batch, positions, unit), channels = target.shape, values.shape[1] // len(target)
     rows = cupy.zeros((batch, groups, round_up(channels, unit), positions), values.dtype)
     rows[:, :, :channels] = values.reshape(batch, groups, channels, positions)
@@ -91,7 +106,9 @@ def _launch(
     groups: int,
     first_unit: int,
     rounds: bool,
-) -> tuple[Variant, Launch]:
+    totals: bool,
+) -> tuple[Variant, Launch, int]:
+    """Also how many parts each of the totals has."""
     (batch, channels, *spatial), chunk = shape, tile_shapes.CHUNK_BYTES // dtype.itemsize
     positions, units = math.prod(spatial), ceil_div(channels // groups, 2 * chunk)
     count = 1 if positions % chunk else chunk
@@ -100,7 +117,9 @@ def _launch(
     placing = {"positions": positions, "samples": batch, "sample_step": sample_step, "first_unit": first_unit}
     placing |= {"channels": channels // groups}
     divisors = {"blocks": divisor(blocks), "units": divisor(units), "all_units": divisor(groups * units)}
-    variant = Variant(dtype, function, stage, count, rounds)
-    return variant, variant.kernel().prepared(
-        blocks * groups * units * batch, threads, placing | divisors, sets_of(channels, statistics_shape, eps, function)
+    variant, sets = (
+        Variant(dtype, function, stage, count, rounds, totals),
+        sets_of(channels, statistics_shape, eps, function),
     )
+    launch = variant.kernel().prepared(blocks * groups * units * batch, threads, placing | divisors, sets)
+    return variant, launch, batch * blocks

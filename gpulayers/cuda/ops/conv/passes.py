@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from ....core.arrays import Array
+from ....specs.pending import Receiver
 from ....specs.windows import ConvProblem, Sizes
 from ...devices import Device
 from ...launch import Kernel, cached
@@ -39,6 +40,17 @@ def prepared(request: Request, plan: Plan, device: Device, shape: Sizes) -> Pass
             request, direct_plan.choose_tile(request.problem, request.dtype, request.pass_name), shape
         )
     return unfold.prepared(request, shape)
+
+
+def receives(steps: Pass) -> TypeGuard[tile.Correlation]:
+    return isinstance(steps, tile.Correlation) and steps.receives
+
+
+def result_for(receiver: Receiver, steps: Pass, source: Array, weight: Array, bias: Array | None) -> Array:
+    """Runs a pass whose result is a gradient."""
+    if receives(steps):
+        return steps.run_for(receiver, source, weight, bias)
+    return receiver.added_to(steps.run(source, weight, bias))
 
 
 def result_shape(problem: ConvProblem, pass_name: str) -> Sizes:

@@ -21,13 +21,20 @@ _MOST_LINES = 66
 
 def of(request: Request, plan: Plan, device: Device) -> Iterator[tuple[Request, passes.Pass]]:
     """Each problem, with the plan's kernels prepared for it."""
-    request = dataclasses.replace(request, workspace_bytes=_WORKSPACE_BYTES, arrives_packed=False, measures=False)
+    shape = passes.result_shape(request.problem, request.pass_name)
+    receiving = request.receiving if passes.receives(passes.prepared(request, plan, device, shape)) else None
+    request = Request(request.problem, request.pass_name, request.dtype, request.allow_tf32, _WORKSPACE_BYTES)
     if plan.tile:
         device = dataclasses.replace(device, multiprocessors=1)  # so that a block takes several bricks
         for problem, pass_name, same_tile in tile_problems(plan.tile):
             small = dataclasses.replace(request, problem=problem, pass_name=pass_name, measures=pass_name == "forward")
             if planner.is_possible(small, same_tile, device):  # little shared memory holds only some halos
-                yield small, passes.prepared(small, same_tile, device, passes.result_shape(problem, pass_name))
+                shape = passes.result_shape(problem, pass_name)
+                if receiving:
+                    receiving = receiving._replace(addend_gap=0, statistics_shape=shape[:2], eps=1e-3)
+                    small = dataclasses.replace(small, measures=False, receiving=receiving)
+                if passes.receives(steps := passes.prepared(small, same_tile, device, shape)) == bool(receiving):
+                    yield small, steps
     else:
         tile = direct_plan.choose_tile(request.problem, request.dtype, request.pass_name)
         small = dataclasses.replace(request, problem=_direct_problem(request.problem, tile))
