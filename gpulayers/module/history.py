@@ -46,7 +46,6 @@ class History:
         # The latest call, and the latest in training, until a backward call has followed.
         self._latest: Call | None = None
         self._latest_in_training: Call | None = None
-        self._has_repeated = False
 
     def forward(self, model: Layer, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.kept = None  # first, so that its memory serves this call
@@ -59,9 +58,8 @@ class History:
         for each in inputs:
             references += [weakref.ref(each, forget)] if type(each).__weakrefoffset__ else []
         circumstances = recording.time, recording.options, _modes(model), recording.input_layouts[: len(inputs)]
-        is_gpu_inference = recording.place.device is not None and not model._training and not self._has_repeated
         try:
-            sampled = [] if is_gpu_inference else samples.taken(output)
+            sampled = samples.taken(output)
         except MemoryError:  # the call has changed the running statistics, so it must not fail now
             sampled = []
         self._latest = call = Call(*circumstances, recording.arguments, constants, references, sampled)
@@ -114,7 +112,6 @@ class History:
         modes = dict(zip(model._layers_as_last_run(), call.modes, strict=True)).get if call else forced_modes.get()
         with scoped(forced_modes, modes):
             output = recording.forward(model, args, keywords)
-        self._has_repeated = self._has_repeated or call is not None
         if call and samples.differ(model, call.samples, output):
             changed = RuntimeError(
                 "backward had to repeat the forward call on this input, and got another output. The input, a weight "

@@ -222,8 +222,6 @@ WRITES = {
 @pytest.mark.parametrize("training", [True, False])
 def test_a_repeated_call_must_give_the_same_output(backend, rng, write, training):
     model, x = Tempered().train(training), gl.asarray(random_array(rng, (20, 40)))
-    if not training and backend == "cupy":  # where inference takes no samples
-        model.backward(x, model(x))
     g = model.zero_grad_parameters()(x)
     model(x + 1)
     write(model, x)
