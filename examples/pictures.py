@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from PIL import Image, ImageDraw
 def png_path(name: str) -> Path:
     """For argparse. Only a .png file will do, so that a picture never replaces a scan."""
     if (path := Path(name)).suffix.lower() != ".png" or path.is_dir():
-        raise ValueError(name)
+        raise argparse.ArgumentTypeError(f"must name a .png file, got {name}")
     return path
 
 

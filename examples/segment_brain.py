@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from brain_data import Brain, Volume, dice, load_files, load_template, save_labels, with_channels
 from networks import tissue_network
+from pictures import png_path
 from PIL import Image, ImageDraw
 from tqdm import trange
 
@@ -98,15 +99,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["auto", "cupy", "numpy"])
-    parser.add_argument("--output", type=Path, default=Path("out/segmentation.png"), help="the PNG of slices")
+    parser.add_argument("--output", type=png_path, default=Path("out/segmentation.png"), help="the PNG of slices")
     parser.add_argument("--prediction", type=Path, help="the whole brain's labels (default: the PNG's name, .nii.gz)")
     arguments = parser.parse_args()
     if bool(arguments.image) != bool(arguments.labels):
         parser.error("--image and --labels go together")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
-    if arguments.output.is_dir() or arguments.output.suffix.lower() != ".png":  # so that it never replaces a scan
-        parser.error(f"--output must name a .png file, got {arguments.output}")
     prediction = arguments.prediction or arguments.output.with_suffix(".nii.gz")
     try:
         gl.set_backend(arguments.backend or gl.get_backend())
