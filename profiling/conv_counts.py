@@ -165,7 +165,7 @@ def count(case: Case, precision: str, pass_name: str) -> Counts:
 def _sample_blocks(request: Request, plan: Plan, device: Device) -> int:
     # Strict arithmetic takes three or four times as many instructions to simulate.
     least = 1 if plan.tile and plan.tile.math.is_strict else LEAST_SAMPLE
-    if request.pass_name == "grad_weight" or (plan.tile and plan.tile.halo):  # their blocks are long and alike
+    if request.pass_name == "grad_weight" or plan.line_tile or (plan.tile and plan.tile.halo):  # long blocks, all alike
         return least
     if not plan.tile:
         return MOST_SAMPLE

@@ -75,6 +75,8 @@ def _convolutions(device: Device) -> Iterator[Case]:
             ("implicit-gemm", "dilated", dilated, image, "float16"),
             ("halo", "3-D", dense, (1, 32, 2, 3, 32), "float16"),
             ("halo", "two phases", strided, (2, 9, 5, 16), "float16"),
+            ("lines", "3-D", dense, (1, 32, 2, 3, 32), "float16"),
+            ("lines", "strided", strided, (2, 9, 5, 15), "bfloat16"),
             ("gemm", "patches", lambda: gl.Conv2d(3, 20, 4, 4), (2, 3, 8, 12), "float16"),
             ("direct", "depthwise", depthwise, (1, 3, 3, 5, 9), "float32"),
             ("direct", "unrolled", depthwise, (1, 3, 32, 64, 104), "float32"),
@@ -89,6 +91,8 @@ def _convolution(algorithm: str, make: Callable[[], gl.Module], shape: tuple[int
         if algorithm == "halo":  # the planner keeps these for large layers
             plans = planner.halo_plans(request, device)
             return min(plans, key=lambda plan: (plan.fold, "phases2" not in plan.name))
+        if algorithm == "lines":
+            return planner.line_plans(request, device)[0]
         return next(plan for plan in planner.candidates(request, device) if plan.algorithm == algorithm)
 
     with selection.forced(first_of_its_family), gl.options(allow_tf32=kind == "tf32"):

@@ -186,6 +186,18 @@ def test_a_pass_goes_on_without_wgmma_if_that_fails(device, machine, monkeypatch
     assert machine.checked == [broken[0].name, plans[0].name]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [("j + i % 2 * 8", "j"), ("position < length) sum", "true) sum")], ids=["output", "moments"]
+)
+def test_the_check_covers_a_line_kernel(device, machine, monkeypatch, old, new):
+    problem = support.problem_of((2, 5, 24), (7, 5, 3), padding=1)
+    plans = planner.line_plans(support.request_of(problem, "forward", "float16"), device)[:1]
+    machine.damage("conv/line_correlate.cu", old, new)
+    monkeypatch.setattr(selection, "plans_for", lambda *_: iter(plans))
+    with gl.options(algorithm="fused"), pytest.raises(RuntimeError, match=r"line_correlate.*differs"):
+        forward(problem)
+
+
 def test_the_check_covers_the_moments_that_a_halo_kernel_takes(device, machine, monkeypatch):
     problem = support.problem_of((2, 17, 24), (16, 17, 3))
     plans = support.narrowest_halo_plans(support.request_of(problem, "forward", "float16"), device)[:1]

@@ -26,7 +26,7 @@ def benchmark(name):
 
 
 def fused_job(request):
-    (job,) = planner.jobs_of(request, planner.choose(request, "fused", H100), H100)
+    (job,) = planner.jobs_of(request, next(plan for plan in planner.candidates(request, H100) if plan.tile), H100)
     return job
 
 
@@ -50,7 +50,8 @@ def test_every_benchmark_case_has_a_fused_plan_within_the_workspace(name):
 @pytest.mark.parametrize(
     ("name", "precision", "algorithm"),
     [
-        ("unet3d_encoder", "bfloat16", "implicit-gemm"),
+        ("unet3d_encoder", "bfloat16", "lines"),
+        ("c3d_conv2", "bfloat16", "implicit-gemm"),
         ("unet3d_encoder", "float64", "implicit-gemm"),  # columns bound the unfold path
         ("c3d_conv4", "float64", "unfold"),  # arithmetic does
         ("x3d_depthwise", "float32", "direct"),
@@ -110,7 +111,7 @@ def test_auto_takes_wgmma_on_hopper_alone(pass_name):
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_dense_layers_get_halo_tiles_also_for_packed_operands(device, pass_name):
     request = request_of(benchmark("unet3d_encoder"), pass_name, "bfloat16")
-    assert planner.choose(request, "auto", device).tile.halo
+    assert planner.choose(request_of(benchmark("c3d_conv2"), pass_name, "bfloat16"), "auto", device).tile.halo
     (job,) = planner.jobs_of(request, planner.packed_plans(request, device)[-1], device)
     assert (job.piece_count, job.source_bytes, job.tile.warpgroups) == (1, 0, False)
     stem = request_of(benchmark("unet3d_stem"), pass_name, "bfloat16")
@@ -132,7 +133,8 @@ def test_new_batch_and_volume_sizes_seldom_need_a_new_kernel(pass_name):
         requests = (
             request_of(problem_of(shape, (32, 32, 3, 3, 3), padding=1), pass_name, "float16") for shape in shapes
         )
-        return {planner.choose(request, "fused", H100).tile for request in requests}
+        plans = (planner.choose(request, "fused", H100) for request in requests)
+        return {plan.tile or plan.line_tile for plan in plans}
 
     assert len(tiles((batch, 32, side, side + 1, side + 2) for batch in (1, 2, 5) for side in (3, 8, 11))) == 1
     assert len(tiles((batch, 32, *[side] * 3) for batch in (1, 2, 5) for side in (64, 128, 192))) == 1

@@ -12,7 +12,8 @@ from ...core.dtypes import DType
 from ...specs.pending import Receiving
 from ...specs.windows import ConvProblem, ceil_div, round_up
 from ..devices import Device
-from . import direct_plan, tile_layout, tile_products, tile_shapes
+from . import direct_plan, line_layout, line_shapes, tile_layout, tile_products, tile_shapes
+from .line_shapes import LineTile
 from .step_costs import SHUFFLED_RATE, memory_cost, overlapped
 from .tile_costs import LAUNCH, job_cost, thrifty
 from .tile_products import Product
@@ -23,7 +24,7 @@ LEAST_CAPABILITY = 80
 # "auto" fuses only if that saves this share of the unfold path's cost, and this many clocks.
 _CLEAR_SHARE, _CLEAR_CLOCKS = 0.15, 4 * LAUNCH
 # Smaller passes take microseconds with any tile, so they keep to the usual ones and new sizes compile nothing.
-_LEAST_SPECIALISED_FLOPS = 2**30
+_LEAST_SPECIALISED_FLOPS, _LEAST_SPECIALISED_ELEMENTS = 2**30, 2**24
 # In shorter sums, the error of splitting float32 into TF32 halves would stand out against that of adding.
 # Those are done in float64 or, where that is slow, in float32 without tensor cores.
 _LEAST_SPLIT_TERMS = 192
@@ -59,7 +60,7 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The algorithm is "unfold", "direct", or the tile engine as "implicit-gemm" or plain "gemm"."""
+    """The algorithm is "unfold", "direct", "lines", or the tile engine as "implicit-gemm" or plain "gemm"."""
 
     algorithm: str
     tile: Tile | None = None
@@ -67,10 +68,13 @@ class Plan:
     usual: bool = True  # whether the kernel is one that no batch or volume size had a say in
     arrives_packed: bool = False  # whether it takes packed arrays of the whole batch; see `packed_plans`
     cost: float = dataclasses.field(default=0, compare=False)
+    line_tile: LineTile | None = None
 
     @functools.cached_property
     def name(self) -> str:
         """Unique among a request's candidates."""
+        if lines := self.line_tile:
+            return f"lines {lines.filters}" + (f"x{16 * lines.line_tiles}" if lines.reduces else "")
         if not (tile := self.tile):
             return self.algorithm
         size = f"{tile.shape.rows}x{tile.shape.columns}" + ("" if tile.halo else f"x{tile.steps}")
@@ -106,12 +110,12 @@ def candidates(request: Request, device: Device) -> tuple[Plan, ...]:
     plans = [Plan("unfold", cost=_unfold_cost(request, device))]
     if request.arrives_packed:
         return (*halo_plans(request, device, arrives_packed=True), *plans)
-    small = request.problem.flops < _LEAST_SPECIALISED_FLOPS
+    small = request.problem.flops < _LEAST_SPECIALISED_FLOPS and request.problem.elements < _LEAST_SPECIALISED_ELEMENTS
     if device.capability >= LEAST_CAPABILITY and dtypes.is_float(request.dtype):
         if direct_plan.applies(request.problem, request.dtype, request.pass_name):
             plans.append(Plan("direct", cost=_direct_cost(request, device)))
         plans += _fitting(request, _plain_drafts(request, device), device)
-        plans += [] if small else halo_plans(request, device)
+        plans += [] if small else halo_plans(request, device) + line_plans(request, device)
     return tuple(sorted(plans, key=lambda plan: (small and not plan.usual, plan.cost)))
 
 
@@ -119,6 +123,23 @@ def halo_plans(request: Request, device: Device, arrives_packed: bool = False) -
     """The cheapest first. Only large passes have them among their candidates."""
     plans = _fitting(request, _halo_drafts(request, device, arrives_packed), device)
     return sorted(plans, key=lambda plan: plan.cost)
+
+
+def line_plans(request: Request, device: Device) -> list[Plan]:
+    """The same for the line kernels, which serve narrow layers in the half types."""
+    if not dtypes.is_half(request.dtype):
+        return []
+    found = line_layout.layouts(
+        line_shapes.Geometry(request.problem, request.pass_name), request.workspace_bytes, device
+    )
+    plans = (Plan("lines", usual=False, cost=layout.cost, line_tile=tile) for tile, layout in found.items())
+    return sorted(plans, key=lambda plan: plan.cost)
+
+
+def layout_of(request: Request, plan: Plan, device: Device) -> line_layout.Layout | None:
+    assert plan.line_tile
+    geometry = line_shapes.Geometry(request.problem, request.pass_name)
+    return line_layout.of_tile(geometry, plan.line_tile, request.workspace_bytes, device)
 
 
 @functools.lru_cache(maxsize=1024)

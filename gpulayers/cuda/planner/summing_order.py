@@ -23,7 +23,11 @@ def alike(request: Request, plan: Plan, device: Device) -> Iterator[Plan]:
 def _kind(plan: Plan) -> object:
     """Nothing promises that wgmma rounds as mma.sync does. A sliding run takes the taps in another order."""
     tile = plan.tile
-    return plan.algorithm, plan.fold, tile and (tile.math, tile.warpgroups, tile.run.phases, tile.run.slides)
+    return (
+        plan.algorithm,
+        plan.fold,
+        plan.line_tile or (tile and (tile.math, tile.warpgroups, tile.run.phases, tile.run.slides)),
+    )
 
 
 def _order(request: Request, plan: Plan, device: Device) -> list[object]:

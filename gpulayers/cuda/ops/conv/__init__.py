@@ -1,6 +1,6 @@
 """Convolution on a GPU. A pass is planned, checked and prepared once; after that it only allocates and launches.
 
-There are three algorithms, `tile`, `direct` and `unfold`. Each has a class for each pass, whose constructor prepares
+The algorithms are `tile`, `line`, `direct` and `unfold`. Each has a class for each pass, whose constructor prepares
 it and whose `run` takes the arrays. An operand that is pending (docs/fusion.md) is computed as it is packed.
 """
 
@@ -114,7 +114,7 @@ def _run(
             second = packing.packed(second, problem.groups, ready.rounds, is_sound) if len(operands) > 1 else second
         if receiver:
             return passes.result_for(receiver, steps, first, second, bias)
-        if not (measures and isinstance(steps, tile.Correlation) and steps.moments_shape):
+        if not (measures and isinstance(steps, passes.Measuring) and steps.moments_shape):
             return steps.run(first, second, bias, **extras)
         moments = cupy.ndarray(steps.moments_shape, dtypes.FLOAT32)
         output = Pending.of(steps.run(first, second, bias, moments, **extras))

@@ -19,7 +19,7 @@ from ....specs.windows import Sizes
 from ...planner import Plan, Request
 from .. import bias as bias_kernels
 from .. import normalization
-from . import packing, passes, tile
+from . import packing, passes
 
 # Of an element, relative to the largest: two roundings of the result, or of the operands to TF32.
 _ROUNDING_ERRORS = {"float16": 2e-3, "bfloat16": 1.6e-2, "tf32": 4e-3}
@@ -34,8 +34,6 @@ _REFUSING_STATUSES = (1, 2, 200, 209, 218, 701)
 class Trial:
     """Random operands for one pass, from a generator of its own."""
 
-    _early: Array | None = None
-
     def __init__(self, request: Request) -> None:
         problem, generator = request.problem, np.random.default_rng(0)
         shapes = {
@@ -43,7 +41,7 @@ class Trial:
             "grad_input": (problem.output_shape, problem.weight_shape),
             "grad_weight": (problem.input_shape, problem.output_shape),
         }
-        self._request = request
+        self._request, self._extras = request, dict[str, Array]()
         self._operands = [random(generator, request.dtype, shape) for shape in shapes[request.pass_name]]
         shape = passes.result_shape(problem, request.pass_name)
         self._receiver = request.receiving and _random_receiver(generator, request.dtype, shape, request.receiving)
@@ -56,19 +54,18 @@ class Trial:
         count = 2 if request.pass_name == "grad_weight" else 1
         packed = [packing.packed(array, request.problem.groups, request.allow_tf32) for array in self._operands[:count]]
         if request.seam:
-            trial._early, packed[0] = packed[0][:, : request.seam], packed[0][:, request.seam :]
+            trial._extras, packed[0] = {"early": packed[0][:, : request.seam]}, packed[0][:, request.seam :]
         trial._operands = [*packed, *self._operands[count:]]
         return trial
 
     def results(self, steps: passes.Pass) -> list[Array]:
         first, second, *bias = self._operands
-        extras = {} if self._early is None else {"early": self._early}
         with options(allow_tf32=self._request.allow_tf32):
             if self._receiver:
                 return [passes.result_for(self._receiver, steps, first, second, bias[0] if bias else None)]
             if self._request.pass_name != "grad_weight":
-                return [steps.run(first, second, bias[0] if bias else None, **extras)]
-            dw, db = steps.run(first, second, True, **extras)
+                return [steps.run(first, second, bias[0] if bias else None, **self._extras)]
+            dw, db = steps.run(first, second, True, **self._extras)
         return [dw, bias_kernels.gradient(second.reshape(*second.shape[:2], -1)) if db is None else db]
 
     def fresh_results(self, steps: passes.Pass) -> list[Array]:
@@ -85,10 +82,10 @@ class Trial:
 
     def _has_right_moments(self, steps: passes.Pass) -> bool:
         """Those of the first sample, against its output."""
-        if not (isinstance(steps, tile.Correlation) and steps.moments_shape):
+        if not (isinstance(steps, passes.Measuring) and steps.moments_shape):
             return True
         moments = cupy.asarray(np.full(steps.moments_shape, np.nan, np.float32))
-        y = steps.run(*self._operands, moments=moments, early=self._early)[0]  # type: ignore[misc]
+        y = steps.run(*self._operands, moments=moments, **self._extras)[0]  # type: ignore[misc]
         rows, (counts, means, squares) = y.reshape(len(y), -1), moments.get()[:, :, 0].astype(float)
         found = counts.sum(1), (counts * means).sum(1), (squares + counts * means**2).sum(1)
         wanted = [[np.sum(row**power) for power in range(3)] for row in (it.get().astype(float) for it in rows)]

@@ -11,7 +11,7 @@ from ....specs.windows import ConvProblem, Sizes
 from ...devices import Device
 from ...launch import Kernel, cached
 from ...planner import Plan, Request, direct_plan
-from . import direct, tile, unfold
+from . import direct, line, tile, unfold
 
 
 class Pass(Protocol):
@@ -29,12 +29,18 @@ class Pass(Protocol):
     def run(self, first: Array, second: Array, bias: Any, /) -> Any: ...
 
 
+# Those that have a `moments_shape`.
+Measuring = tile.Correlation | line.Correlation
+
+
 @cached
 def prepared(request: Request, plan: Plan, device: Device, shape: Sizes) -> Pass:
     """`shape` is that of the result."""
     if plan.tile:
         kind = tile.GradWeight if request.pass_name == "grad_weight" else tile.Correlation
         return kind(request, plan, device, shape)
+    if plan.line_tile:
+        return (line.GradWeight if plan.line_tile.reduces else line.Correlation)(request, plan, device, shape)
     if plan.algorithm == "direct":
         return direct.prepared(
             request, direct_plan.choose_tile(request.problem, request.dtype, request.pass_name), shape

@@ -10,6 +10,7 @@ from ....specs.windows import ConvProblem, Window, ceil_div
 from ... import planner
 from ...devices import Device
 from ...planner import Plan, Request, direct_plan, tile_shapes
+from ...planner.line_shapes import LineTile
 from . import direct, passes
 
 _WORKSPACE_BYTES = 2**26
@@ -35,6 +36,11 @@ def of(request: Request, plan: Plan, device: Device) -> Iterator[tuple[Request, 
                     small = dataclasses.replace(small, measures=False, receiving=receiving)
                 if passes.receives(steps := passes.prepared(small, same_tile, device, shape)) == bool(receiving):
                     yield small, steps
+    elif plan.line_tile:
+        device, problem = dataclasses.replace(device, multiprocessors=1), _line_problem(request, plan.line_tile)
+        small = dataclasses.replace(request, problem=problem, measures=request.pass_name == "forward")
+        if planner.layout_of(small, plan, device):
+            yield small, passes.prepared(small, plan, device, passes.result_shape(problem, request.pass_name))
     else:
         tile = direct_plan.choose_tile(request.problem, request.dtype, request.pass_name)
         small = dataclasses.replace(request, problem=_direct_problem(request.problem, tile))
@@ -79,6 +85,21 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
         yield problem(3, 3, 3, width, apart=2), pass_name, plan
     if tile.chains:
         yield problem(3, 64, 2, width, tile_shapes.CHAIN_PRODUCTS * stride // (48 * taps) + 1), pass_name, plan
+
+
+def _line_problem(request: Request, tile: LineTile) -> ConvProblem:
+    """Lines keep their geometry and alignment. There are several bricks, steps and warps of filters, all ragged."""
+    size, count, *along = (entry[2] for entry in dataclasses.astuple(request.problem.window))
+    _, stride, _, before = along
+    cut = max(0, min(count - ceil_div(before, stride) - 2 * tile.stretch, (size - 1) // stride))
+    cut, height_stride = cut // tile.stretch * tile.stretch, 1 + tile.phased
+    axes = (
+        (3, 2, 2, 1, 1, 0),
+        (11 * height_stride, 11, 3, height_stride, 1, 1),
+        (size - cut * stride, count - cut, *along),
+    )
+    channels, filters = (7, tile.filters + 3)[:: -1 if request.pass_name == "grad_input" else 1]
+    return ConvProblem(2, channels, filters, 1, Window(*zip(*axes, strict=True)))
 
 
 def _direct_problem(problem: ConvProblem, tile: direct_plan.Tile) -> ConvProblem:

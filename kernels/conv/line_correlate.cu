@@ -1,0 +1,163 @@
+// The output, or the input's gradient, of a layer whose filters fit shared memory (lines.cuh).
+//
+// A warp has eight stretches of 16 positions. Lane 4 g + t works on stretch g, and one product takes position j and
+// position j + 8 of each stretch as its rows, and eight filters as its columns. It sums over one step: 16 source lines,
+// each of some channel at some tap along D and H, of which the lane loads four.
+//
+// A stage is some channels of a brick. While a block multiplies one stage, it copies the next.
+#include "conv/line_store.cuh"
+
+// A dense correlation along D and H. A strided input gradient has several, each with its own taps and results.
+struct Phase {
+    Lines lines;
+    u32 position_pitch[2];  // in shared memory, along D and H
+    Grid taps;  // along D and H; its boxes are channels
+    u32 tap_pitch[2];
+    Divisor stage_steps;
+    u32 first_step;  // among those of all phases
+    u32 steps;
+    int first_target[2];
+    i64 weight_origin;
+    i64 weight_carry[4];  // from a channel and tap to its weight
+};
+
+// Shared memory holds the warps' staging, a table of source lines, the filters, two buffers, and zeros.
+struct LineCorrelation {
+    Divisor row_tiles;
+    Divisor sharers;  // blocks that take the bricks in turn
+    Divisor filter_warps;
+    Bricks bricks;
+    Results results;
+    u32 rows;
+    u32 channels;
+    u32 stage_channels;
+    u32 phase_count;  // 1, unless PHASED
+    Phase phases[4];
+    i64 weight_group;
+    i64 weight_row;
+    int weight_tap;  // along W
+    u32 table_at;
+    u32 filters_at;
+    u32 buffer_at[2];
+    u32 zeros_at;
+};
+
+constexpr int STEP = 16, TABLE_STEP_BYTES = STEP * sizeof(u32), FILTER_STEP_BYTES = TAPS * FILTERS * UNIT_BYTES;
+
+// Where each step finds its source lines, and their weights as (filter warps, taps, FILTERS, STEP). Lane t takes
+// the lines t, t + 4, t + 8 and t + 12: neighbouring lines lie in different banks.
+DEVICE void lay_out_steps(const LineCorrelation& job, const Phase& phase, const T* weight, u32 rows) {
+    const u32 entries = phase.steps * STEP, filter_warps = job.filter_warps.value;
+#pragma unroll 1
+    for (u32 item = threadIdx.x; item < 8 * entries; item += blockDim.x) {
+        const u32 step = item / (8 * STEP), first_row = item / STEP % 8, line = item % STEP, place = line % 4 * 4 + line / 4;
+        const Cell tap(step % phase.stage_steps * STEP + line, phase.taps);
+        const u32 first_channel = step / phase.stage_steps * job.stage_channels;
+        const bool real = tap.box < min(job.stage_channels, job.channels - first_channel);
+        if (!first_row)
+            shared_at<u32>(shared_base() + job.table_at + (phase.first_step + step) * TABLE_STEP_BYTES + place * sizeof(u32)) =
+                real ? tap.box * phase.lines.pitch[0] + tap.d * phase.tap_pitch[D] + tap.h * phase.tap_pitch[H] : NOWHERE;
+
+        const u32 number = tap.number + first_channel * phase.taps.size[D].value * phase.taps.size[H].value;
+        const T* from = weight + phase.weight_origin + Cell(number, phase.taps).offset(phase.weight_carry) + first_row * job.weight_row;
+        u32 to = shared_base() + job.filters_at + (phase.first_step + step) * filter_warps * FILTER_STEP_BYTES + first_row * UNIT_BYTES +
+                 place * sizeof(T);
+#pragma unroll 1
+        for (u32 row = first_row; row < filter_warps * FILTERS; row += FILTERS, from += FILTERS * job.weight_row, to += FILTER_STEP_BYTES) {
+            T values[TAPS * EIGHTS] = {};
+            unrolled<TAPS * EIGHTS>([&](int i) {
+                if (real && row + i % EIGHTS * 8 < rows) values[i] = from[i % EIGHTS * 8 * job.weight_row + i / EIGHTS * job.weight_tap];
+            });
+            unrolled<TAPS * EIGHTS>([&](int i) { shared_at<T>(to + i * 8 * UNIT_BYTES) = values[i]; });
+        }
+    }
+}
+
+// `stretch`, `table` and `filters` are this lane's addresses in shared memory.
+DEVICE void multiply_step(Tile& sums, u32 stretch, u32 table, u32 filters, u32 zeros) {
+    u32 offsets[4];
+    load_words<4, 0>(offsets, table);
+    Stretch lines[4];
+    unrolled<4>([&](int i) { lines[i].load(min(stretch + offsets[i], zeros)); });
+    unrolled<TAPS>([&](auto tap) {
+        constexpr int TAP = tap;
+        u32 weights[EIGHTS][2];
+        unrolled<EIGHTS>([&](auto n) { load_words<2, (TAP * EIGHTS + n) * 8 * UNIT_BYTES>(weights[n], filters); });
+        unrolled<8>([&](int j) {
+            if (!meets(j, TAP)) return;
+            u32 values[4];
+            unrolled<4>([&](int i) {
+                const int at = element_of(j + i % 2 * 8, TAP);
+                values[i] = paired(lines[i / 2 * 2], at, lines[i / 2 * 2 + 1], at);
+            });
+            unrolled<EIGHTS>([&](int n) { mma(sums[n][j], values, weights[n], T{}); });
+        });
+    });
+}
+
+// Overwrites `target`. `bias` and `moments` may be null.
+extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
+    line_correlate(const T* __restrict__ source, const T* __restrict__ weight, const T* __restrict__ bias, T* target, float* moments,
+                   const __grid_constant__ LineCorrelation job) {
+    const u32 column = blockIdx.x / job.row_tiles, group = column / job.sharers, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const u32 first_row = blockIdx.x % job.row_tiles * job.filter_warps.value * FILTERS, filter_warp = warp % job.filter_warps;
+    const u32 own_row = first_row + filter_warp * FILTERS, first_stretch = warp / job.filter_warps * 8;
+
+    const auto copy = [&](u32 brick, const Phase& phase, u32 first_channel, u32 buffer) {
+        Place first = first_of(job.bricks, brick);
+        first.w /= SPREAD;
+        const u32 channels = min(job.stage_channels, job.channels - first_channel);
+        copy_lines<SOURCE_COUNT>(phase.lines, first, buffer, source, group, first_channel, channels);
+    };
+    const u32 zeros = shared_base() + job.zeros_at, both_buffers = 2 * shared_base() + job.buffer_at[0] + job.buffer_at[1];
+    u32 brick = column % job.sharers, number = 0, ready = shared_base() + job.buffer_at[0];
+    copy(brick, job.phases[0], 0, ready);
+    write_zeros(zeros);
+#pragma unroll 1
+    for (u32 i = 0; i < job.phase_count; i++)
+        lay_out_steps(job, job.phases[i], weight + group * job.weight_group + first_row * job.weight_row, job.rows - first_row);
+
+    const u32 channel_of_target = group * job.rows + own_row;
+#pragma unroll 1
+    while (brick < job.bricks.count) {
+        const Phase& phase = job.phases[PHASED ? number : 0];
+        const u32 next_number = PHASED && number + 1 < job.phase_count ? number + 1 : 0,
+                  next_brick = next_number ? brick : brick + job.sharers.value;
+        const u32 stretch = StretchPlace(job.results.stretches[first_stretch + lane / 4]).offset(phase.position_pitch, Stretch::BYTES);
+        u32 table = shared_base() + job.table_at + phase.first_step * TABLE_STEP_BYTES + lane % 4 * CHUNK_BYTES;
+        u32 filters =
+            shared_base() + job.filters_at + (phase.first_step * job.filter_warps.value + filter_warp) * FILTER_STEP_BYTES + lane * 8;
+        const u32 table_end = table + phase.steps * TABLE_STEP_BYTES;
+
+        Tile sums;
+        start_with_bias(sums, bias ? bias + channel_of_target : nullptr, job.rows - own_row);
+        u32 channel = 0;
+#pragma unroll 1
+        do {
+            channel += job.stage_channels;
+            const bool is_last = channel >= job.channels;
+            await_lines();
+            if (!is_last || next_brick < job.bricks.count)
+                copy(is_last ? next_brick : brick,
+                     job.phases[!PHASED   ? 0
+                                : is_last ? next_number
+                                          : number],
+                     is_last ? 0 : channel, both_buffers - ready);
+            const u32 end = min(table + phase.stage_steps.value * TABLE_STEP_BYTES, table_end), own = kept(ready + stretch);
+#pragma unroll 1
+            do {
+                multiply_step(sums, own, table, filters, zeros);
+                table += TABLE_STEP_BYTES, filters += job.filter_warps.value * FILTER_STEP_BYTES;
+            } while (table < end);
+            ready = both_buffers - ready;
+        } while (channel < job.channels);
+
+        const Destination destination(job.results, first_of(job.bricks, brick), phase.first_target, first_stretch);
+        store_tile(sums, target + channel_of_target * job.results.row_step, job.rows - own_row, destination);
+        if (moments) {
+            float* first_place = moments + i64(group * job.rows + first_row) * job.bricks.count + brick;
+            store_moments(sums, first_place, job.rows - first_row, job.filter_warps.value, job.bricks.count, destination);
+        }
+        brick = next_brick, number = next_number;
+    }
+}
