@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ..core.trees import MOST_DEPTH
@@ -33,6 +33,13 @@ def flatten(value: Any) -> tuple[list[Any], Rebuild]:
     return arrays, functools.partial(_filled, mapped(take, value))
 
 
+def flatten_call(args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], Rebuild]:
+    """`flatten((args, keywords))`, but quick for the usual call."""
+    if len(args) == 1 and not keywords and hasattr(type(args[0]), "ndim"):
+        return [*args], _only_argument
+    return flatten((args, keywords))
+
+
 def mapped(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     """`value`, with `function` applied to all that is no list, tuple or dict."""
     if not isinstance(value, list | tuple | dict):
@@ -57,6 +64,10 @@ def _first(arrays: Iterable[Any]) -> Any:
 
 def _first_in_tuple(arrays: Iterable[Any]) -> Any:
     return (next(iter(arrays)),)
+
+
+def _only_argument(arrays: Iterable[Any]) -> Any:
+    return (next(iter(arrays)),), {}
 
 
 def _filled(template: Any, arrays: Iterable[Any]) -> Any:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..autodiff.structures import Rebuild, flatten
+from ..autodiff.structures import Rebuild, flatten, flatten_call
 from ..core import loss_scale, ranks
 from ..core.arrays import Array, Place
 from ..core.errors import locate
@@ -50,19 +49,22 @@ class History:
     def forward(self, model: Layer, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.kept = None  # first, so that its memory serves this call
         recording = Recording(keep=model._training)
-        output = recording.forward(model, args, keywords)
-        inputs, constants = flatten(args)[0], flatten(keywords)[0] if keywords else []
+        arrays, arguments = flat = flatten_call(args, keywords)
+        output = recording.forward(model, args, keywords, flat=flat)
+        constants = flatten(keywords)[0] if keywords else []
+        inputs = arrays[: len(arrays) - len(constants)]
         key = tuple(map(id, inputs))
         forget = functools.partial(self._calls.pop, key)
         references: list[object] = []
         for each in inputs:
-            references += [weakref.ref(each, forget)] if type(each).__weakrefoffset__ else []
+            if type(each).__weakrefoffset__:
+                references.append(weakref.ref(each, forget))
         circumstances = recording.time, recording.options, _modes(model), recording.input_layouts[: len(inputs)]
         try:
             sampled = samples.taken(output)
         except MemoryError:  # the call has changed the running statistics, so it must not fail now
             sampled = []
-        self._latest = call = Call(*circumstances, recording.arguments, constants, references, sampled)
+        self._latest = call = Call(*circumstances, arguments, constants, references, sampled)
         if len(references) == len(inputs):
             self._calls[key] = call
         if model._training:
@@ -136,7 +138,7 @@ def _checked(model: Layer, recording: Recording, grad_output: Any) -> tuple[list
     """The gradient of each output, and the loss scale that they carry."""
     try:
         gradients = recording.checked(grad_output)
-        given = list(filter(functools.partial(operator.is_not, None), gradients))
+        given = [gradient for gradient in gradients if gradient is not None]
         if (scale := loss_scale.carried_by(given, model)) is not None and given:
             Place.of(**{"the gradient": given[0], "the loss scale": scale})
     except Exception as error:
@@ -146,7 +148,7 @@ def _checked(model: Layer, recording: Recording, grad_output: Any) -> tuple[list
 
 
 def _modes(model: Layer) -> list[bool]:
-    return list(map(operator.attrgetter("_training"), model._layers_as_last_run()))
+    return [layer._training for layer in model._layers_as_last_run()]
 
 
 def _has_changed(model: Layer, call: Call) -> bool:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..autodiff.structures import Rebuild, as_lists, flatten, mapped
+from ..autodiff.structures import Rebuild, as_lists, flatten_call, mapped
 from ..autodiff.tape import Source, Step, Sweep, Tape, active
 from ..autodiff.tracked import Tracked
 from ..core import memory, trees
@@ -30,13 +30,20 @@ class Recording:
     ) -> None:
         self._keep, self._repeating, self._earlier_draws, self._normalizes = keep, repeating, earlier_draws, normalizes
 
-    def forward(self, model: Layer, args: Sequence[Any], keywords: Mapping[str, Any], guards_input: bool = True) -> Any:
+    def forward(
+        self,
+        model: Layer,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        guards_input: bool = True,
+        flat: tuple[list[Any], Rebuild] | None = None,
+    ) -> Any:
         """The output, which is tracked if it is `repeating`.
 
-        `guards_input` can be off where the caller notices writes into the arguments by itself.
+        `guards_input` can be off where the caller notices writes into the arguments by itself. `flat` is what
+        `flatten_call` makes of them, if the caller has that already.
         """
-        inputs, rebuild = flatten((args, keywords) if keywords else args)
-        self.arguments: Rebuild = rebuild if keywords else lambda arrays: (rebuild(arrays), {})
+        inputs, arguments = flat or flatten_call(args, keywords)
         self.input_layouts, given = layouts.of(inputs), memory.owners(inputs)
         tape = Tape(tracks_parameters=True) if self._keep else None
         run = ForwardPass(tape, self._repeating, self._earlier_draws)
@@ -45,7 +52,7 @@ class Recording:
             tape.guarded |= given if guards_input and not self._repeating else set()
             self._inputs = list(zip(map(Step, [tape] * len(inputs)), itertools.repeat(0)))
             with tape:
-                result = run.start(model, *self.arguments(map(Tracked, inputs, [tape] * len(inputs), self._inputs)))
+                result = run.start(model, *arguments(map(Tracked, inputs, [tape] * len(inputs), self._inputs)))
             if type(result) is Tracked:
                 self._outputs: list[Source | None] = [result._source]
                 self._output_layouts = layouts.of(result._held)

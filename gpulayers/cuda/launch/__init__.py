@@ -109,10 +109,13 @@ class Kernel:
         if surplus := len(values) - len(parameters):
             wanted = len(self._parameters)
             raise TypeError(f"{self.name} takes {wanted} arguments, got {wanted + surplus}")
+        converted = []
         try:
-            return tuple(map(signatures.Parameter.argument, parameters, values, [device] * len(values)))
+            for parameter, value in zip(parameters, values, strict=True):
+                converted.append(parameter.argument(value, device))
         except (TypeError, ValueError) as error:
             raise type(error)(f"kernel {self.name}: {error}") from None
+        return tuple(converted)
 
 
 @functools.cache
