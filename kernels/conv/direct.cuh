@@ -16,7 +16,7 @@
 
 #define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 
-// The kernels' launch bounds ask for only one block at a time. Left to aim at more, the compiler spills registers.
+// The launch bounds of large tiles ask for only one block at a time. Left to aim at more, the compiler spills registers.
 constexpr int THREADS = 128;
 // A lane's loads run at least so far ahead of its arithmetic, which hides the memory's latency.
 constexpr int BYTES_IN_FLIGHT = 128;

@@ -36,9 +36,12 @@ DEVICE void careful_tile(const T* grad_output, const T* weight, T* grad_input, c
     }
 }
 
+// A thread with a single sum has few loads in flight, so many threads must run at once.
+constexpr bool IS_TINY = AlongW::ROLLED && PLANES == 1 && sizeof(Acc) == 4;
+
 // Overwrites `targets`. One lane for each of `tiles` (sample, group, block of planes, tile). `bias` may be null.
 // ONE_SOURCE drops the loop over source planes, whose invariants would crowd the registers of a depthwise layer.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, IS_TINY ? 12 : 1)
     direct_conv(const T* __restrict__ sources, const T* __restrict__ weight, const T* __restrict__ bias, T* __restrict__ targets,
                 Window window, Tiling tiling, i64 tiles) {
     const Turn turn = turn_in(warp_number(), tiles, tiling);
