@@ -67,6 +67,24 @@ extern "C" __global__ void normalize(const T* __restrict__ x, const Acc* means, 
     });
 }
 
+// The sum of two terms' values, as at the end of a residual block. The other term has no activation.
+extern "C" __global__ void add_terms(const T* __restrict__ x, const Acc* means, const Acc* variances, const Acc* weights, const Acc* bias,
+                                     const T* __restrict__ other, const Acc* other_means, const Acc* other_variances,
+                                     const Acc* other_weights, const Acc* other_bias, T* __restrict__ y, Rows rows, Sets sets,
+                                     Sets other_sets) {
+    for_each_chunk(rows, [&](i64 number, i64 chunk, int member) {
+        const Row row = Row::of(number, sets, means, variances, weights, bias, nullptr);
+        const Row other_row = Row::of(number, other_sets, other_means, other_variances, other_weights, other_bias, nullptr);
+        for_runs(rows, number, chunk, member, [&](auto run) {
+            auto values = run.read(x), others = run.read(other);
+#pragma unroll
+            for (int i = 0; i < run.SIZE; i++)
+                values.at[i] = T(added(Acc(row.value(values.at[i], sets)), Acc(other_row.normalized(others.at[i]))));
+            run.write(y, values);
+        });
+    });
+}
+
 // Overwrites partials (2, C, samples with statistics of their own, splits); see GradientSums.
 extern "C" __global__ void gradient_sums(const T* __restrict__ x, const Acc* means, const Acc* variances, const Acc* weights,
                                          const Acc* bias, const T* __restrict__ grad_output, Acc* __restrict__ partials, Rows rows,

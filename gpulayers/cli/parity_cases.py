@@ -109,11 +109,23 @@ def _blocks(device: Device) -> Iterator[Case]:
         return gl.Sequential(*steps[0], *steps[1]).to(dtype=kind)
 
     def run(activation: Callable[[], gl.Module], kind: str, width: int) -> None:
+        batch = 2 if kind == "float32" else 1  # the half types' kernels take sums only within one sample
         with selection.forced(lambda request, _: next(reversed(planner.packed_plans(request, device)), None)):
-            _layer(functools.partial(block, activation, kind), (2, 16, 3, width))
+            _layer(functools.partial(block, activation, kind), (batch, 16, 3, width))
 
     for activation, kind, width in ((gl.ReLU, "float32", 5), (gl.LeakyReLU, "float32", 8), (gl.SiLU, "float16", 8)):
         yield Case("fused block", f"{activation.__name__}, {kind}", functools.partial(run, activation, kind, width))
+
+    def skipping() -> gl.Module:
+        source = gl.Input()
+        skip = gl.Sequential(gl.Conv2d(2, 4, 1), gl.BatchNorm2d(4), gl.SiLU())(source)
+        return gl.Graph(source, gl.CAddTable()([gl.Upsample(scale_factor=2)(gl.MaxPool2d(2)(skip)), skip]))
+
+    def head() -> gl.Module:
+        return gl.Sequential(gl.Conv1d(3, 4, 1, bias=False), gl.BatchNorm1d(4), gl.SiLU(), gl.Conv1d(4, 2, 1))
+
+    yield Case("fused pooling and sum", "float32", functools.partial(_layer, skipping, (1, 2, 8, 16)))
+    yield Case("fused head", "float32", functools.partial(_layer, head, (1, 3, 2**16)))
 
 
 def _random(shape: Any) -> Any:

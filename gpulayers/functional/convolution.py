@@ -57,11 +57,6 @@ def _cuda() -> Convolution:
 _backends = Backends[Convolution](cpu, _cuda)
 
 
-def _received() -> Any:
-    """Only a GPU's results have receivers."""
-    return _backends.cuda
-
-
 @dispatched
 def conv(
     x: Array,
@@ -252,14 +247,16 @@ def convolve(
     """For dense arrays of one type and of the problem's shapes, on the current device. `x` may be pending.
 
     With `measures`, the result may be pending too, and carry its moments for a normalization. If the result
-    is a gradient, it may have a `receiver`.
+    is a gradient on a GPU, it may have a `receiver`.
     """
     if not problem.batch:
         return namespace(x).empty(problem.output_shape, x.dtype)
     if get_options().algorithm == "fft":
         return fourier.forward(problem, computed(x), weight, bias)
     if receiver:
-        return _received().forward(problem, x, weight, bias, measures, receiver)
+        from ..cuda.ops import conv as cuda
+
+        return cuda.forward(problem, x, weight, bias, measures, receiver)
     return _backends.of(x).forward(problem, x, weight, bias, measures)
 
 
@@ -295,7 +292,9 @@ def gradients(
             bias_gradient(grad_output, 1) if with_bias else None,
         )
     if receiver:
-        return _received().backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias, receiver=receiver)
+        from ..cuda.ops import conv as cuda
+
+        return cuda.backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias, receiver=receiver)
     return _backends.of(grad_output).backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias)
 
 

@@ -49,6 +49,18 @@ def joined(parts: list[Pending]) -> Pending:
     return Pending.joined(parts, _computed)
 
 
+def added(first: Pending, second: Pending) -> Array:
+    """The sum of two values of one shape and type, which are computed on the way."""
+    from ..cuda.ops.normalization import add_terms
+
+    terms = [each.terms[0] if len(each.terms) == 1 else Term(each.array()) for each in (first, second)]
+    if not (terms[0].has_steps or terms[1].has_steps):
+        return tables.add([term.x for term in terms])
+    if terms[0].function and terms[1].function:
+        terms[1] = Term(second.array())
+    return add_terms(*reversed(terms)) if terms[1].function else add_terms(*terms)
+
+
 def to_save(x: Pending, terms: tuple[Term, ...]) -> Pending | Term:
     """What a convolution saves of its input `x`, which had these `terms` before it was read.
 

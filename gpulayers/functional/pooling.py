@@ -158,7 +158,7 @@ def averaging_maps(window: Window, counted: Pads | None) -> tuple[AxisMap, ...]:
 def max_pool(x: Array | Pending, window: Window) -> tuple[Array, Array]:
     """(y, what `max_pool_gradient` needs). Padding never wins, and NaN always does."""
     shape, solid = _sizes(x.shape, window)
-    if type(x) is Pending:
+    if isinstance(x, Pending):
         from ..cuda.ops.pooling import max_pool_of_term
 
         is_term = len(x.terms) == 1 and x.terms[0].has_steps and x.ndim == len(window.input) + 2

@@ -31,14 +31,20 @@ class _ElementwiseTable(Module):
 
 class _SummingTable(_ElementwiseTable):
     _averages: bool
+    _takes_pending = True
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = checks.flag("inplace", inplace)
 
-    def compute(self, x: list[Array]) -> tuple[Array, int]:
+    def compute(self, x: list[Array | Pending]) -> tuple[Array, int]:
+        if type(x[0]) is Pending:
+            if len(x) == 2 and x[0].shape == x[1].shape and not self._averages:
+                return fusion.added(*x), 2
+            x = list(map(computed, x))
         return tables.add(x, len(x) if self._averages else 1), len(x)
 
-    def input_gradient(self, count: int, grad_output: Array) -> list[Array]:
+    def input_gradient(self, count: int, grad_output: Array | Pending) -> list[Array]:
+        grad_output = computed(grad_output)
         return [tables.add([grad_output], count) if self._averages else grad_output] * count
 
     def _run_alone(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

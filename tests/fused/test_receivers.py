@@ -28,11 +28,16 @@ def block(channels, width, stride=1, norm=gl.BatchNorm2d):
 
 
 @pytest.mark.parametrize(
-    ("stride", "groups", "sets", "workspace"),
-    [(1, 1, (1, 40), 2**28), (1, 2, (3, 5), 2**28), (2, 1, (3, 40), 2**28), (1, 1, (3, 40), 2**13)],
+    ("stride", "groups", "sets", "workspace", "wgmma"),
+    [
+        (1, 1, (1, 40), 2**28, False),
+        (1, 2, (3, 5), 2**28, True),
+        (2, 1, (3, 40), 2**28, False),
+        (1, 1, (3, 40), 2**13, False),
+    ],
     ids=["batch", "groups", "phases", "parts"],
 )
-def test_an_input_gradient_includes_its_addend_and_leaves_its_sums(stride, groups, sets, workspace):
+def test_an_input_gradient_includes_its_addend_and_leaves_its_sums(stride, groups, sets, workspace, wgmma):
     """The rows and bricks are ragged, and the addend is some channels of a larger array."""
     problem = problem_of((3, 40, 7, 264), (16 * groups, 40 // groups, 3, 3), stride, 1, groups=groups)
     _, weight, _, grad_output = on_device(operands(problem, "float16"))
@@ -44,7 +49,9 @@ def test_an_input_gradient_includes_its_addend_and_leaves_its_sums(stride, group
         found.append(normalization.gradient_sums(term._replace(grad=found[-1])))
 
     def plan(request, device):
-        plans = sorted(planner.halo_plans(request, device, True), key=lambda plan: (plan.uses_wgmma, plan.tile.shape))
+        plans = sorted(
+            planner.halo_plans(request, device, True), key=lambda plan: (plan.uses_wgmma != wgmma, plan.tile.shape)
+        )
         return next(plan for plan in plans if tile_schedule.can_receive(planner.jobs_of(request, plan, device)[0]))
 
     with gl.options(workspace_bytes=workspace), selection.forced(plan):

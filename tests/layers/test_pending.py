@@ -51,6 +51,21 @@ def test_a_normalization_and_its_activation_are_one_kernel(norm, activation, dty
         gl.testing.check_parity(model, x)
 
 
+@pytest.mark.parametrize(("training", "dtype"), [(False, None), (True, "bfloat16")])
+def test_a_sum_computes_its_two_terms_on_the_way(training, dtype):
+    def normalized(value, norm=gl.BatchNorm2d):
+        return norm(4)(gl.Conv2d(4, 4, 1)(value))
+
+    source = gl.Input()
+    value = gl.CAddTable()([normalized(source, NORMS["group"]), normalized(source)])
+    model, x = gl.Graph(source, gl.CAddTable()([normalized(source), gl.ReLU()(value)])), random(3, 4, 5, 7)
+    both = gl.Graph(source, gl.CAddTable()([gl.ReLU()(normalized(source)), gl.LeakyReLU()(normalized(source))]))
+    with gl.options(compute_dtype=dtype):
+        for each, computed in ((shaken(model).train(training), 0), (shaken(both).train(training), 1)):
+            assert_same(results(each, x), unfused(results, each, x))
+            assert launches(each, x)["normalize"] == computed
+
+
 @pytest.mark.parametrize("form", [graph, Block])
 def test_every_form_of_model_makes_the_same_launches(form):
     layers, x = [gl.Conv2d(2, 4, 1), gl.BatchNorm2d(4), gl.ReLU(), gl.Conv2d(4, 4, 1)], random(3, 2, 5, 7)

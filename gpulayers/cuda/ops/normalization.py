@@ -43,9 +43,17 @@ def normalize(term: Term) -> Array:
     return y
 
 
+def add_terms(term: Term, other: Term) -> Array:
+    """The sum of their values. The `other` has no function."""
+    y = cupy.ndarray(term.x.shape, term.x.dtype)
+    _adding(*layout_of(term), *layout_of(other)[2:4])(*term.arrays, *other.arrays, y)
+    return y
+
+
 def gradient_sums(term: Term) -> tuple[Array, Array, Array]:
     wide, channels = term.mean.dtype, term.x.shape[1]
-    if (partials := term.sums and term.sums.taken_of(term.grad)) is None:
+    partials = term.sums.taken_of(term.grad) if term.sums else None
+    if partials is None:
         launches = _launches(*layout_of(term))
         partials = cupy.ndarray((2, channels, launches.pieces), wide)
         launches.gradient_sums(*term.arrays, term.grad, partials)
@@ -135,6 +143,21 @@ def _launches(shape: Sizes, dtype: DType, statistics_shape: Sizes, eps: float, f
         prepared("input_gradient", rows.threads, rows, sets),
         samples * summed.splits,
     )
+
+
+@cached
+def _adding(
+    shape: Sizes,
+    dtype: DType,
+    statistics_shape: Sizes,
+    eps: float,
+    function: Function | None,
+    other_shape: Sizes,
+    other_eps: float,
+) -> Launch:
+    rows = Rows.of(shape[0], shape[1], math.prod(shape[2:]), dtype)
+    sets = sets_of(shape[1], statistics_shape, eps, function), sets_of(shape[1], other_shape, other_eps, None)
+    return _kernel("add_terms", dtype, function).prepared_for_each(rows.threads, rows, *sets)
 
 
 @cached

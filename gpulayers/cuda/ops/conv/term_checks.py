@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import cupy
 import numpy as np
 
@@ -29,7 +27,9 @@ def is_sound(variant: packing.Variant | head.Variant) -> bool:
 
 @cached
 def _remembered(variant: packing.Variant | head.Variant, algorithm: str, device_number: int) -> bool:
-    fault = functools.partial(_head_fault if isinstance(variant, head.Variant) else _packing_fault, variant)
+    def fault() -> str | None:
+        return _head_fault(variant) if isinstance(variant, head.Variant) else _packing_fault(variant)
+
     return checking.is_sound(variant.kernel(), devices.current(), fault, goes_on=algorithm == "auto")
 
 
