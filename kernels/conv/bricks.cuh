@@ -96,7 +96,7 @@ DEVICE int source_position(const Halo& halo, const Place& corner, const Place& d
     const int n = corner.n + distance.n, d = corner.d + distance.d, h = corner.h + distance.h, w = corner.w + distance.w;
     const u32 depth = halo.axes[D].size, height = halo.axes[H].size, width = halo.axes[W].size;
     const bool real = (slot < halo.slots) & (n < halo.samples) & inside(d, depth) & inside(h, height) & inside(w, width);
-    return real ? ((n * depth + d) * height + h) * width + w : -1;
+    return real ? int(((n * depth + d) * height + h) * width + w) : -1;
 }
 
 // In each round, every warp starts to copy 32 slots of some of a group's units. Padding, and slots past the last,

@@ -134,7 +134,7 @@ template <class Between> DEVICE void multiply_stage(Tile& sums, const Readers& r
 
 // Overwrites its part of `target`. The packed filters start with the bias. `totals` is scratch memory, only with CHAINS.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    tile_correlate(const u8* __restrict__ source, const u8* __restrict__ filters, T* target, float* totals, Correlation job) {
+    tile_correlate(const void* __restrict__ source, const u8* __restrict__ filters, T* target, float* totals, Correlation job) {
     const u32 column = blockIdx.x / job.row_tiles, group = column / job.position_tiles;
     const u32 first_row = blockIdx.x % job.row_tiles * TILE_M, first_position = column % job.position_tiles * TILE_N;
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
@@ -147,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #pragma unroll
     for (int i = 0; i < SOURCE_ROUNDS; i++) {
         const Cell cell(min(first_position + position_of(row) + i * ROUND, job.positions - 1), job.grid);
-        source_rows[i] = kept(source + (job.source_origin + half * CHUNK_BYTES + cell.offset(job.source_carry)));
+        source_rows[i] = kept(static_cast<const u8*>(source) + (job.source_origin + half * CHUNK_BYTES + cell.offset(job.source_carry)));
     }
     const u32 filter_slot = kept(shared_base() + FilterPlanes::at(row, half)),
               source_slot = kept(shared_base() + SourcePlanes::at(row, half));

@@ -75,7 +75,7 @@ struct RowSums {
 
 // Overwrites partials (splits, groups, rows, partial_pitch). Of `grad_bias` it only matters whether it is null.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    tile_grad_weight(const u8* __restrict__ source, const T* __restrict__ gradient, Acc* partials, const Acc* grad_bias, Reduction job) {
+    tile_grad_weight(const void* __restrict__ source, const T* __restrict__ gradient, Acc* partials, const Acc* grad_bias, Reduction job) {
     const u32 column = blockIdx.x / job.row_tiles, matrix = column / job.strip_tiles, group = matrix % job.groups;
     const u32 first_row = blockIdx.x % job.row_tiles * TILE_M, first_strip = column % job.strip_tiles * STRIPS;
     const u32 first_position = matrix / job.groups * job.split_positions;
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         const Cell cell(first + own_slot, job.grid);
         row_from = kept(reinterpret_cast<const u8*>(gradient + along + along / job.sample_positions * job.gradient_carry));
         wanted_rows = along < end ? remaining_rows : 0;
-        position = kept(source + (cell.offset(job.source_carry) + half * CHUNK_BYTES));
+        position = kept(static_cast<const u8*>(source) + (cell.offset(job.source_carry) + half * CHUNK_BYTES));
         bytes = cell.number < end ? CHUNK_BYTES : 0;
     };
     const auto copy = [&](int step, u32 buffer) {

@@ -258,6 +258,8 @@ def _formulations(request: Request) -> Iterator[tuple[str, Product, int]]:
         product = tile_products.forward(problem, not (request.pass_name == "grad_weight" and strict))
         if patches:
             yield "gemm", product, 3
+            if tile_products.has_unit_patches(product, UNIT_BYTES // request.dtype.itemsize):
+                yield "gemm", product, 1
             return
     yield "implicit-gemm", product, 0
     # Folding serves few channels. Folding everything also bounds the packed copy, however far apart taps lie.

@@ -39,7 +39,7 @@ def job_cost(job: Job) -> float:
     results = groups * rows * math.prod(shape) * tile.run.phases * tile.itemsize
     # Gathering element by element is slower than the memory.
     packing = job.packs * LAUNCH + memory_cost(device, job.source_bytes * (2.5 if job.fold else 2))
-    reading = groups * job.units * job.packed(shape).unit_bytes
+    reading = groups * job.units * job.packed(shape).unit_bytes * (shape[0] if job.lies_packed else 1)
     if tile.reduces:
         multiplying = split_reduction(job, job.tiles(groups, rows), shape)[1]
         piece = 2 * LAUNCH + overlapped(multiplying, memory_cost(device, reading + results))

@@ -13,7 +13,7 @@ from ...specs.windows import Sizes, ceil_div, pieces, round_up
 from ..devices import Device
 from . import brick_choice
 from .bricks import Brick
-from .tile_products import Phase, Product, cover, envelope
+from .tile_products import Phase, Product, cover, envelope, has_unit_patches
 from .tile_shapes import CHUNK_BYTES, UNIT_BYTES, Math, Tile
 
 # Kernels address each scratch array with 32 bits.
@@ -51,6 +51,7 @@ class Packed:
     pitch: Sizes
     gathered: tuple[bool, ...]  # whether an axis holds the piece's positions, rather than a stretch of the source
     positions: int
+    inner_units: int = 1  # of a source that is (samples, units, ...) instead
 
     @classmethod
     def of(cls, axes: Phase, shape: Sizes, fold: int) -> Packed:
@@ -83,7 +84,8 @@ class Packed:
     @property
     def steps(self) -> Sizes:
         """In bytes, from one sample, plane, line and position to the next."""
-        return tuple(math.prod(self.pitch[axis:]) * UNIT_BYTES for axis in range(4))
+        sample, *others = (math.prod(self.pitch[axis:]) * UNIT_BYTES for axis in range(4))
+        return sample * self.inner_units, *others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,14 +126,22 @@ class Job:
     def units(self) -> int:
         return ceil_div(self.channels, self.tile.unit)
 
+    @functools.cached_property
+    def lies_packed(self) -> bool:
+        """Whether the source, as it is, has the units that folding the taps along W would make."""
+        return self.fold == 1 and self.tile.math != Math.TF32 and has_unit_patches(self.product, self.tile.unit)
+
     @property
     def packs(self) -> bool:
         """If not, the whole batch is one piece."""
-        return not self.arrives_packed
+        return not (self.arrives_packed or self.lies_packed)
 
     def packed(self, shape: Sizes) -> Packed:
         if not self.packs:
             size = tuple(axis.size for axis in self.axes)
+            if self.lies_packed:
+                pitch = *size[:2], size[2] // self.tile.unit
+                return Packed(pitch, (False, False, True), math.prod(pitch), self.units)
             return Packed(size, (False,) * 3, shape[0] * math.prod(size))
         return (Packed.unpadded if self.tile.halo else Packed.of)(self.axes, shape, self.fold)
 
@@ -337,7 +347,7 @@ class Job:
 
     def gradient_bytes(self, shape: Sizes, rows: int) -> int:
         """Of one group's packed or aligned output gradient."""
-        if not self.tile.reduces or not self.packs or self.reads_gradient_in_place(shape):
+        if not self.tile.reduces or self.arrives_packed or self.reads_gradient_in_place(shape):
             return 0
         if self.tile.halo:
             return ceil_div(rows, self.tile.unit) * math.prod(shape) * UNIT_BYTES

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from ...specs.windows import ConvProblem, Sizes, Window, ceil_div
-from .tile_shapes import SLIDING, Run
+from .tile_shapes import SLIDING, UNIT_BYTES, Run
 
 # Longer runs take too long to compile.
 _MOST_RUN = 7
@@ -144,6 +144,15 @@ def has_patches(window: Window) -> bool:
         count * taps <= size for count, taps, size in zip(window.output, window.kernel, window.input, strict=True)
     )
     return window.kernel == window.stride == window.extent and window.taps > 1 and not any(window.before) and within
+
+
+def has_unit_patches(product: Product, unit: int) -> bool:
+    """Whether each line of each window is one aligned unit of the source, at an offset of 31 bits."""
+    axes, *others = product.phases
+    line, elements = axes[2], product.batch * product.channels * math.prod(axis.size for axis in axes)
+    within = all(axis.start == 0 and (axis.positions - 1) * axis.stride + axis.reach < axis.size for axis in axes)
+    fills_units = (line.taps, line.stride, line.dilation, line.size % unit) == (unit, unit, 1, 0)
+    return within and fills_units and not others and product.groups == 1 and elements // unit * UNIT_BYTES < 2**31
 
 
 def unrolled_run(product: Product) -> Run:

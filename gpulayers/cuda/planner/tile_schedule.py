@@ -66,6 +66,10 @@ def filter_packing(filters: list[dict[str, Any]], origins: list[int], itemsize: 
     return Launch(name, grid, ("weight", "bias", "filters"), ({"firsts": origins, "jobs": filters},))
 
 
+def _source_name(job: Job) -> str:
+    return "source" if job.lies_packed else "packed"
+
+
 def _extent(phase: Phase, box: Box) -> Sizes:
     """What the phase has of the box."""
     along = zip(phase, box.first[1:], box.shape[1:], strict=True)
@@ -87,7 +91,7 @@ def _correlation(job: Job, whole: Phase, filter_origins: dict[Phase, int], part:
         correlation = _plain_correlation(job, whole, box, extent) | {"position_tiles": divisor(along)}
         correlation |= {"filter_origin": filter_origins[whole], "target": _target(job, whole, part, box, extent[1:])[0]}
     correlation |= {"row_tiles": divisor(row_tiles), "rows": len(part.rows), "units": job.units}
-    arrays = ("packed", "filters", "result", "totals", *["moments"] * tile.halo)
+    arrays = (_source_name(job), "filters", "result", "totals", *["moments"] * tile.halo)
     return Launch(tile.kernel, (len(part.groups) * row_tiles * along,), arrays, (correlation,), (32 * tile.warps,))
 
 
@@ -181,7 +185,7 @@ def _reduce(job: Job, part: Part) -> Iterator[Launch]:
     for index, box in enumerate(job.boxes()):
         if job.packs:
             yield _pack_source(job, part, box)
-        if copies := job.packs and not in_place:
+        if copies := not (job.arrives_packed or in_place):
             yield (_pack_gradient if tile.halo else _align_gradient)(job, part, box)
         length = split_reduction(job, tiles, box.shape)[0]
         splits = ceil_div(job.stages(box.shape), length)
@@ -191,7 +195,7 @@ def _reduce(job: Job, part: Part) -> Iterator[Launch]:
             reduction = _plain_reduction(job, part, box, length) | _gradient_rows(job, part, box, in_place)
         reduction |= {"row_tiles": divisor(ceil_div(rows, tile.shape.rows)), "groups": divisor(groups)}
         reduction |= {"rows": rows, "units": job.units, "partial_pitch": pitch}
-        arrays = ("packed", "gradient_copy" if copies else "gradient", "partials", "grad_bias")
+        arrays = (_source_name(job), "gradient_copy" if copies else "gradient", "partials", "grad_bias")
         yield Launch(tile.kernel, (splits * tiles,), arrays, (reduction,), (32 * tile.warps,))
         partials = {"splits": splits, "all_rows": groups * rows, "pitch": pitch, "accumulate": index > 0}
         yield partial_sum(partials, filters, tile.unit * sum_bytes)
@@ -310,7 +314,7 @@ def _sharers(turns: int, across: int, slots: int) -> int:
 
     def duration(repeats: int) -> int:
         waves = ceil_div(across * ceil_div(turns, repeats), slots)
-        return waves * (repeats + 1)  # a thread's first addresses take about one turn
+        return waves * (4 * repeats + 1)  # most of the work for a thread's first addresses is hidden
 
     return ceil_div(turns, min(range(_MOST_REPEATS, 0, -1), key=duration))
 
