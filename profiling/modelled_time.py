@@ -8,6 +8,7 @@ This is a model, not a measurement. A run over all cases writes profiling/result
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import re
 import statistics
@@ -35,25 +36,32 @@ _NARROW = [
 _NARROW_HEADER = ["Layer", "Sizes", "Bound, us", "Limit, us", "Output", "Input gradient", "Weight gradient", "Target"]
 
 
-def launches_of(case: Case) -> list[list[Any]]:
-    """The counts of the output, the input's gradient and the others at full size, with `algorithm="fused"`."""
+def launches_of(case: Case, apart: bool = False) -> list[list[Any]]:
+    """The counts of the output and of all gradients at full size, with `algorithm="fused"`.
+
+    One call makes the gradients, as in a layer. With `apart`, the input's gradient has a call of its own.
+    """
     import cupy
 
     problem, dtype = case.problem, dtypes.resolve(PRECISION)
     weight, bias = cupy.zeros(problem.weight_shape, dtype), cupy.zeros(problem.filters, dtype)
     x, gradient = cupy.empty(problem.input_shape, dtype), cupy.empty(problem.output_shape, dtype)
+    given = [(weight, None), (None, x)] if apart else [(weight, x)]
+    calls = [
+        functools.partial(
+            convolution.gradients, problem, gradient, weight=first, x=second, with_bias=second is not None
+        )
+        for first, second in given
+    ]
     with gl.options(algorithm="fused"):
-        return [
-            time_model.launches_of(lambda: convolution.convolve(problem, x, weight, bias)),
-            time_model.launches_of(lambda: convolution.gradients(problem, gradient, weight=weight)),
-            time_model.launches_of(lambda: convolution.gradients(problem, gradient, x=x, with_bias=True)),
-        ]
+        output = time_model.launches_of(lambda: convolution.convolve(problem, x, weight, bias))
+        return [output, *map(time_model.launches_of, calls)]
 
 
 def narrow_table() -> str:
     rows = []
     for case, most in _NARROW:
-        passes, useful = launches_of(case), case.problem.flops / (2 * 16 * 8 * 16)
+        passes, useful = launches_of(case, apart=True), case.problem.flops / (2 * 16 * 8 * 16)
         seconds = time_model.bound(itertools.chain(*passes)).seconds, limit_of(case)
         counts = [sum(launch.instructions for launch in launches) / useful for launches in passes]
         target = f"{most}{', missed' * (counts[0] > most)}" if most else ""

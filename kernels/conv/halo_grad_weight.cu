@@ -68,19 +68,24 @@ struct Gather {
 };
 
 // 16 rows of the gradient at one step's positions.
-DEVICE Operand gradient_rows(const HaloReduction& job, u32 buffer, u32 row, u32 step) {
+DEVICE Fragment gradient_fragment(const HaloReduction& job, u32 buffer, u32 row, u32 step) {
     Fragment fragment;
 #if IN_PLACE
     load<0>(fragment, buffer + TABLE_BYTES + RowPlanes::at(row, 2 * step) + fragment_offset<RowPlanes, RIGHT>(threadIdx.x % WARP));
-#if MATH == MATH_TF32
-    for (u32& word : fragment.at) word = rounded_to_tf32(word);
-#endif
 #else
     const u32 plane_bytes = job.gradient.plane_bytes,
               first = buffer + TABLE_BYTES + row / CHUNK * plane_bytes + Gather::channel(plane_bytes);
     Gather gather;
     unrolled<Gather::POSITIONS>([&](int i) { gather.at[i] = first + (step * UNIT + Gather::position(i)) * CHUNK_BYTES; });
     gather.load<RIGHT>(fragment, plane_bytes);
+#endif
+    return fragment;
+}
+
+DEVICE Operand gradient_rows(const HaloReduction& job, u32 buffer, u32 row, u32 step) {
+    Fragment fragment = gradient_fragment(job, buffer, row, step);
+#if IN_PLACE && MATH == MATH_TF32
+    for (u32& word : fragment.at) word = rounded_to_tf32(word);
 #endif
     return operand(fragment);
 }
@@ -210,6 +215,23 @@ DEVICE bool ends_stage(u32 step, u32 steps) { return MATH == MATH_SPLIT && (step
 // Which of a warp's 16 rows a lane below 16 sums for the bias gradient.
 DEVICE u32 bias_row_of(u32 lane) { return lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2; }
 
+#if MATH == MATH_TF32
+// By plain additions, since tensor cores would round the values. Four lanes hold a row, and the one eight further down.
+DEVICE Real row_sum(const HaloReduction& job, u32 buffer) {
+    float sums[2] = {};
+#pragma unroll 2
+    for (u32 step = 0; step < job.steps; step++) {
+        const Fragment rows = gradient_fragment(job, buffer, fresh(threadIdx.x) / WARP * FRAGMENT, step);
+        unrolled<4>([&](int i) { sums[i / 2] += __uint_as_float(rows.at[i]); });
+    }
+    const u32 row = bias_row_of(threadIdx.x % FRAGMENT);
+    for (float& sum : sums) {
+        sum += __shfl_xor_sync(ALL_LANES, sum, 1);
+        sum = __shfl_sync(ALL_LANES, sum + __shfl_xor_sync(ALL_LANES, sum, 2), row % 8 * 4);
+    }
+    return row < 8 ? sums[0] : sums[1];
+}
+#else
 // By a product with ones, whose rows are all alike.
 DEVICE Real row_sum(const HaloReduction& job, u32 buffer) {
     Sums sums = {};
@@ -228,6 +250,7 @@ DEVICE Real row_sum(const HaloReduction& job, u32 buffer) {
     const bool odd = threadIdx.x / 4 % 2;
     return threadIdx.x / 8 % 2 ? (odd ? sums.total(5) : sums.total(4)) : (odd ? sums.total(1) : sums.total(0));
 }
+#endif
 
 // Over the block's partial sums or, if it `adds`, on top of them.
 DEVICE void store_partials(const Tile& sums, Acc* partials, const HaloReduction& job, bool adds) {

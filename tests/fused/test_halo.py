@@ -16,6 +16,7 @@ from gpulayers.cuda.devices import H100
 from gpulayers.cuda.planner import PASSES, Plan, brick_choice, selection, tile_shapes
 from gpulayers.cuda.planner.tile_products import Axis
 from gpulayers.cuda.planner.tile_shapes import SLIDING, Math, Run
+from gpulayers.functional import convolution
 from tests.convolution.geometries import assert_matches_reference, geometries
 from tests.fused import support
 from tests.fused.test_geometry import SPECIAL, WINDOWS
@@ -168,6 +169,51 @@ def test_operands_may_arrive_packed(device, kernel, stride, padding, groups, wor
         expected = support.run_pass(problem, pass_name, support.in_double(host))
         for actual, wanted in zip(results if pass_name == "grad_weight" else [results], expected, strict=True):
             assert_close(actual, wanted, 2e-3)
+
+
+@pytest.fixture
+def halos_everywhere(device, monkeypatch):
+    """The planner takes the narrowest halo tile, and packs whole arrays where it is asked to."""
+
+    def choose(request, *_):
+        plans = planner.halo_plans(request, device, request.arrives_packed)
+        return min(plans, key=lambda plan: (plan.tile.shape, plan.tile.run.slides))
+
+    monkeypatch.setattr(planner, "choose", choose)
+    monkeypatch.setattr(selection, "gains_by_packing", lambda *_: True)
+    with selection.forced(choose), gl.options(check_kernels=False):
+        yield
+
+
+@pytest.mark.parametrize(("workspace", "packs"), [(2**28, 2), (100_000, 0)])
+def test_both_gradients_share_one_packed_copy_if_there_is_room(halos_everywhere, monkeypatch, workspace, packs):
+    from gpulayers.cuda import launch
+
+    problem = support.problem_of((2, 18, 29, 19), (20, 18, 2, 3), padding=1)
+    host, launched, enqueue = support.operands(problem, "float16"), [], launch.enqueue
+    monkeypatch.setattr(
+        launch, "enqueue", lambda kernel, *a, **k: launched.append(kernel.name) or enqueue(kernel, *a, **k)
+    )
+    with gl.options(workspace_bytes=workspace):
+        found, expected = (
+            convolution.gradients(problem, gradient, weight=weight, x=x, with_bias=True)
+            for x, weight, _, gradient in (support.on_device(host), support.in_double(host))
+        )
+    assert (launched.count("pack_term"), "pack_positions" in launched) == (packs, not packs)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(gl.to_numpy(actual), wanted, 2e-3)
+
+
+@pytest.mark.parametrize(("width", "with_weight"), [(24, False), (19, False), (19, True)])
+def test_the_bias_gradient_is_summed_before_rounding_to_tf32(halos_everywhere, width, with_weight):
+    """The gradient is read in place, packed piece by piece, and packed once for both passes."""
+    problem = support.problem_of((2, 9, 5, width), (19, 9, 2, 3), padding=(0, 1))
+    x, weight, _, gradient = support.operands(problem, "tf32")
+    gradient[:] = (np.arange(1, 20) * (1 + 2.0**-13)).reshape(-1, 1, 1)
+    with gl.options(allow_tf32=True):
+        given = {"x": gl.asarray(x), "weight": gl.asarray(weight) if with_weight else None}
+        db = convolution.gradients(problem, gl.asarray(gradient), **given, with_bias=True)[2]
+    np.testing.assert_allclose(gl.to_numpy(db), gradient.sum((0, 2, 3), dtype=np.float64), rtol=1e-5)
 
 
 @settings(max_examples=60)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gpulayers as gl
 from gpulayers.core import dtypes
+from gpulayers.cuda import planner
 from gpulayers.cuda.devices import H100
 from gpulayers.cuda.planner import Plan, selection, tile_shapes
 from gpulayers.cuda.planner.tile_shapes import Math
@@ -68,6 +69,24 @@ def test_ragged_tiles_are_right_and_keep_nan_in_its_place(device, precision, til
         problem = support.problem_of((2, channels, 5, width), (rows, channels, 2, 3), padding=((1, 0), (1, 1)))
         pass_name = "grad_weight" if tile.reduces else "forward"
         assert_keeps_nan_in_its_place(problem, pass_name, precision, Plan("implicit-gemm", tile))
+
+
+@pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
+@pytest.mark.parametrize(("precision", "unit"), [("bfloat16", 16), ("float32", 8), ("tf32", 8)])
+@pytest.mark.parametrize("lines", [8, 7])
+def test_patches_one_unit_wide_are_read_as_they_lie(device, pass_name, precision, unit, lines):
+    """Unless they must be rounded. The windows leave a rim, and the gradient's rows are whole chunks or not."""
+    problem = support.problem_of((2, 3, 5, 3 * lines + 1, 3 * unit), (9, 3, 2, 3, unit), (2, 3, unit))
+    request = support.request_of(problem, pass_name, precision)
+    plan = next(plan for plan in support.usual_tile_plans(request, device) if plan.fold == 1)
+    (job,) = planner.jobs_of(request, plan, device)
+    assert job.packs == (precision == "tf32")
+    with gl.options(allow_tf32=precision == "tf32"):
+        results = support.run_pass(
+            problem, pass_name, support.on_device(host := support.operands(problem, precision)), plan
+        )
+    for actual, wanted in zip(results, support.run_pass(problem, pass_name, support.in_double(host)), strict=True):
+        assert_close(actual, wanted, support.TOLERANCES.get(precision, TOLERANCES[actual.dtype.name]))
 
 
 @pytest.mark.sweep

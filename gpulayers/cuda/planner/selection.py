@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TypeAlias
 
 from ...core.scopes import scoped
+from ...specs.windows import round_up
 from .. import planner
 from ..devices import Device
 from . import Plan, Request, summing_order
@@ -54,6 +56,28 @@ def gains_by_packing(request: Request, algorithm: str, device: Device) -> bool:
     plans, other = planner.packed_plans(forward, device), planner.choose(forward, "auto", device)
     is_cheap = bool(plans) and plans[0].cost < other.cost + 4 * LAUNCH  # the backward pass saves launches too
     return is_cheap and bool(planner.packed_plans(request, device))
+
+
+def shares_gradient(request: Request, algorithm: str, device: Device) -> bool:
+    """Whether both gradients would pack the output gradient, and there is room for one copy that serves both."""
+    requests = [dataclasses.replace(request, pass_name=name) for name in ("grad_input", "grad_weight")]
+    plans = [planner.choose(each, algorithm, device) for each in requests]
+    if not all(plan.tile and plan.tile.halo and not plan.tile.in_place for plan in plans):
+        return False
+    if not all(gains_by_packing(each, algorithm, device) for each in requests):
+        return False
+
+    def scratch_bytes(each: Request, plan: Plan) -> int:
+        return max((job.scratch_bytes for job in planner.jobs_of(each, plan, device)), default=0)
+
+    x_bytes, gradient_bytes = (
+        batch * round_up(channels * request.dtype.itemsize, request.problem.groups * UNIT_BYTES) * math.prod(spatial)
+        for batch, channels, *spatial in (request.problem.input_shape, request.problem.output_shape)
+    )
+    others = max(scratch_bytes(each, planner.packed_plans(each, device)[0]) for each in requests)
+    # The copy is alive beside the input gradient, where memory peaks.
+    is_thrifty = gradient_bytes <= 2 * scratch_bytes(requests[0], plans[0])
+    return is_thrifty and x_bytes + gradient_bytes + others <= request.workspace_bytes
 
 
 def plans_for(request: Request, algorithm: str, device: Device) -> Iterator[Plan]:

@@ -201,13 +201,20 @@ class Job:
     def sharers(self, phase: Phase, shape: Sizes) -> int:
         """How many blocks take a correlation's bricks in turn, so that the last wave ends soonest."""
         count, tiles = self.brick(phase).count(shape), self.tiles(*self.part_size)
-        if self.tile.chains:  # each block needs room for its totals
-            return ceil_div(count, ceil_div(count, max(1, self.slots // tiles)))
+        if self.tile.chains:
+            return ceil_div(count, ceil_div(count, self._most_chaining_sharers))
 
         def duration(turns: int) -> float:
             return ceil_div(tiles * ceil_div(count, turns), self.slots) * (turns + 0.25)
 
         return ceil_div(count, min(range(1, _MOST_TURNS + 1), key=duration))
+
+    @functools.cached_property
+    def _most_chaining_sharers(self) -> int:
+        """Each block needs room for its totals, so there is a second wave only if that ends clearly sooner."""
+        count, tiles = self.brick(self.phases[0]).count((self.product.batch, *self.counts)), self.tiles(*self.part_size)
+        one, two = (max(1, waves * self.slots // tiles) for waves in (1, 2))
+        return two if 2.2 * ceil_div(count, two) < ceil_div(count, one) else one
 
     def stages(self, shape: Sizes) -> int:
         """Of a weight gradient, in all splits."""
@@ -364,7 +371,7 @@ class Job:
         if not self.tile.halo:
             return self.blocks(shape, self.phases[0]) * self.tile.totals_bytes
         count = max(self.brick(phase).count(shape) for phase in self.phases)
-        return tiles * min(count, max(1, self.slots // tiles)) * self.tile.totals_bytes
+        return tiles * min(count, self._most_chaining_sharers) * self.tile.totals_bytes
 
     def _boxes(self, granules: int) -> Iterator[Box]:
         scales = (1, 1, 1, self._granule)

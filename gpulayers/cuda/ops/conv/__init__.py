@@ -61,10 +61,19 @@ def backward(
         with _head_span(problem, "grad_weight", x.dtype, 1 + (weight is not None)):
             dx, dw, db = head.gradients(x.terms[0], weight, computed(grad_output))
         return receiver.added_to(dx) if receiver else dx, dw, db if with_bias else None
-    if type(x) is Pending and type(grad_output) is not Pending:
-        grad_output = Pending.of(grad_output)  # so that both passes find it packed
+    options, dtype = get_options(), grad_output.dtype
+    if type(grad_output) is not Pending and x is not None:
+        shares = weight is not None and _shares(problem, dtype, options, cupy.cuda.runtime.getDevice())
+        if shares or type(x) is Pending:
+            grad_output = Pending.of(grad_output)  # so that both passes find it packed
+    # Packing would round what the bias gradient is summed from.
+    totals_first = with_bias and type(grad_output) is Pending and options.allow_tf32 and dtype == dtypes.FLOAT32
+    if totals_first:
+        grad_output.wants_totals = True
     if x is not None:  # first, so that its scratch memory is free again when dx is allocated
         dw, db = _run(problem, "grad_weight", x, grad_output, with_bias)
+    if totals_first and grad_output.totals is not None:
+        db = bias_kernels.gradient(grad_output.totals)
     if with_bias and db is None:
         values = grad_output.array() if type(grad_output) is Pending else grad_output
         db = bias_kernels.gradient(values.reshape(problem.batch, problem.filters, -1))
@@ -120,6 +129,13 @@ def _run(
         output = Pending.of(steps.run(first, second, bias, moments, **extras))
         output.moments = moments
         return output
+
+
+@cached
+def _shares(problem: ConvProblem, dtype: DType, options: Options, device_number: int) -> bool:
+    allow_tf32 = options.allow_tf32 and dtype == dtypes.FLOAT32
+    request = Request(problem.as_3d(), "grad_weight", dtype, allow_tf32, options.workspace_bytes)
+    return selection.shares_gradient(request, options.algorithm, devices.current())
 
 
 def _may_pack(operands: list[Any], workspace_bytes: int) -> bool:

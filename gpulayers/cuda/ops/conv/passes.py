@@ -19,7 +19,7 @@ class Pass(Protocol):
 
     forward      (x, weight, bias or None)      -> y
     grad_input   (grad_output, weight, None)    -> dx
-    grad_weight  (x, grad_output, with_bias)    -> (dw, db), in the accumulator's type; unfold leaves db None
+    grad_weight  (x, grad_output, with_bias)    -> (dw, db), in the accumulator's type; db may be left None
     """
 
     @property

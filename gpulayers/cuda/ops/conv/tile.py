@@ -131,12 +131,15 @@ class GradWeight(_TilePass):
         (phase,) = planner.product_of(request, plan).phases
         all_taps = math.prod(axis.taps for axis in phase) == request.problem.window.taps
         self._allocate, self._wide = cupy.ndarray if all_taps else cupy.zeros, dtypes.accumulator(request.dtype)
+        # A packed gradient is rounded to TF32. Where the caller still has the exact one, it sums that instead.
+        is_rounded = self._tile.halo and self._tile.math == tile_shapes.Math.TF32 and not self._tile.in_place
+        self._sums_bias = plan.arrives_packed or not is_rounded
 
     def run(
         self, x: Array, grad_output: Array, with_bias: bool, early: Array | None = None
     ) -> tuple[Array, Array | None]:
         dw = self._allocate(self._shape, self._wide)
-        db = cupy.ndarray(self._shape[0], self._wide) if with_bias else None
+        db = cupy.ndarray(self._shape[0], self._wide) if with_bias and self._sums_bias else None
         self._launch_all({self._source: x, "gradient": grad_output, "result": dw, "grad_bias": db, "early": early})
         return dw, db
 
