@@ -5,10 +5,11 @@ NumPy is quick on long runs of memory and slow on short ones, so both directions
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,8 +28,9 @@ _FEW_TAPS = 7
 _SHORT_ROW = 5
 # Small columns are gathered through an index instead: so many lookups take as long as starting one move.
 _ENTRIES_PER_MOVE, _MOST_GATHERED = 640, 2**14
-# NumPy adds runs that are shorter than its buffer by copying them there and back. That only pays for very short ones.
 _BUFFER_ELEMENTS = 256
+# NumPy takes twice as long to start a row as to copy an element of any size, so shorter rows are moved as elements.
+_SHORT_ROW_BYTES = 512
 
 
 def unfold(x: Array, window: Window) -> Array:
@@ -52,44 +54,71 @@ def fold(columns: Array, window: Window) -> Array:
 def unfold_into(columns: Array, x: Array, window: Window) -> None:
     """Fills (..., *kernel, *output) from (..., D, H, W). Both are boxes of dense arrays, cut as `pieces` cuts."""
     if 0 < x.size <= columns.size <= min(_MOST_GATHERED, _ENTRIES_PER_MOVE * window.taps):
-        extended = np.zeros((*x.shape[:-3], math.prod(window.input) + 1), x.dtype)
+        extended = np.zeros((*x.shape[:-3], math.prod(window.input) + 1), columns.dtype)
         extended[..., :-1].reshape(x.shape, copy=False)[...] = x
         columns[...] = extended.take(_sources(window), -1)
-        return
-    if _gains_from_phases(columns, x, window):
-        for entries, voxels, phase in _phases(window):
-            unfold_into(columns[entries], np.ascontiguousarray(x[voxels]), phase)
-        return
+    elif _gains_from_phases(columns, x, window):
+        for entries, voxels, phase in _phases(window, (2,)):
+            _move_taps(columns[entries], x[voxels].astype(columns.dtype, order="C"), phase)
+    else:  # converting a half type is slow, so do it once and not for each tap
+        _move_taps(columns, x.astype(columns.dtype, copy=False) if x.size < columns.size else x, window)
+
+
+def _move_taps(columns: Array, x: Array, window: Window) -> None:
     plan = _plan(window, adding=False, may_wrap=True)
     for entries, voxels in _views(columns, x, window, plan):
-        entries[...] = voxels
+        copy(entries, voxels)
     for index in plan.padding:
         columns[index] = 0
 
 
 def fold_into(x: Array, columns: Array, window: Window, *, may_overwrite: bool = False, is_zero: bool = False) -> None:
     """Adds (..., *kernel, *output) to (..., D, H, W). It is faster if it may overwrite the columns or `x` is zero."""
-    if is_zero and _gains_from_phases(columns, x, window):
-        for entries, voxels, phase in _phases(window):
+    if is_zero and meets_no_voxel_twice(window):
+        for entries, voxels in _views(columns, x, window, _plan(window, adding=True, may_wrap=False)):
+            copy(voxels, entries)
+    elif is_zero and _gains_from_phases(columns, x, window):
+        for entries, voxels, phase in _phases(window, (0, 1, 2)):
             if phase.is_pointwise:
                 x[voxels] = columns[entries][..., 0, 0, 0, :, :, :]
                 continue
             sums = np.zeros((*x.shape[:-3], *phase.input), x.dtype)
             fold_into(sums, columns[entries], phase, may_overwrite=may_overwrite)
             x[voxels] = sums
-        return
-    plan = _plan(window, adding=True, may_wrap=may_overwrite)
-    for index in plan.padding:
-        columns[index] = 0
-    views = _views(columns, x, window, plan)
-    if is_zero and meets_no_voxel_twice(window):
-        for entries, voxels in views:
-            voxels[...] = entries
-        return
+    else:
+        plan = _plan(window, adding=True, may_wrap=may_overwrite)
+        for index in plan.padding:
+            columns[index] = 0
+        with unbuffered():
+            for entries, voxels in _views(columns, x, window, plan):
+                voxels += entries
+
+
+def axes_of(window: Window) -> list[Sizes]:
+    """For each axis: (input, output, kernel, stride, dilation, before)."""
+    return list(zip(*vars(window).values(), strict=True))
+
+
+def copy(out: Array, source: Array) -> None:
+    """out[...] = source, for equal shapes, and quicker if the rows are short."""
+    size = out.itemsize
+    row = out.shape[-1] * size
+    if (
+        size < row < _SHORT_ROW_BYTES
+        and out.dtype == source.dtype
+        and out.strides[-1] == source.strides[-1] == size
+        and not out.strides[-2] == source.strides[-2] == row
+    ):
+        out, source = out.view(f"V{row}"), source.view(f"V{row}")
+    out[...] = source
+
+
+@contextlib.contextmanager
+def unbuffered() -> Iterator[None]:
+    """NumPy computes on runs that are shorter than its buffer by copying them there. That pays only for tiny ones."""
     with np.errstate():  # which also restores the size of the buffer
         np.setbufsize(_BUFFER_ELEMENTS)
-        for entries, voxels in views:
-            voxels += entries
+        yield
 
 
 def meets_no_voxel_twice(window: Window) -> bool:
@@ -109,27 +138,28 @@ def _sources(window: Window) -> Array:
 
 def _gains_from_phases(columns: Array, x: Array, window: Window) -> bool:
     """Whether rows are read with a stride, and often enough to be worth gathering first."""
-    return window.stride[2] > 1 and window.output[2] > window.stride[2] and 2 * x.size <= columns.size
+    return 1 < window.stride[2] < min(window.output[2], window.kernel[2] + 1, _FEW_TAPS) and x.size <= columns.size
 
 
 @functools.lru_cache(maxsize=64)
-def _phases(window: Window) -> list[tuple[_Index, _Index, Window]]:
-    """A strided window as windows of stride 1: each has some of the taps, and every `stride`-th voxel."""
+def _phases(window: Window, split: Sizes) -> list[tuple[_Index, _Index, Window]]:
+    """A window as several with stride 1 on the `split` axes: each has some of the taps, and every `stride`-th voxel."""
     axes = []
-    for size, taps, stride, dilation, before in zip(
-        window.input, window.kernel, window.stride, window.dilation, window.before, strict=True
-    ):
+    for axis, (size, _, taps, stride, dilation, before) in enumerate(axes_of(window)):
+        if axis not in split:
+            axes.append([(slice(None), slice(None), size, taps, stride, dilation, before)])
+            continue
         period = stride // math.gcd(stride, dilation)  # taps this far apart read the same phase
         phases = []
         for tap in range(min(period, taps)):
             shift, first = divmod(tap * dilation - before, stride)
-            sizes = len(range(first, size, stride)), len(range(tap, taps, period)), period * dilation // stride, -shift
-            phases.append((slice(tap, None, period), slice(first, None, stride), *sizes))
+            sizes = len(range(first, size, stride)), len(range(tap, taps, period)), 1, period * dilation // stride
+            phases.append((slice(tap, None, period), slice(first, None, stride), *sizes, -shift))
         axes.append(phases)
     found = []
     for parts in itertools.product(*axes):
-        entries, voxels, spatial, kernel, spread, padding = zip(*parts, strict=True)
-        phase = Window(spatial, window.output, kernel, (1, 1, 1), spread, padding)
+        entries, voxels, spatial, kernel, strides, spread, padding = zip(*parts, strict=True)
+        phase = Window(spatial, window.output, kernel, strides, spread, padding)
         found.append(((..., *entries, *[slice(None)] * 3), (..., *voxels), phase))
     return found
 
@@ -226,6 +256,11 @@ def _runs(window: Window, axis: int, adding: bool) -> list[_Run]:
     return runs
 
 
+def to_clear(axis: int, start: int, stop: int) -> Sequence[slice | int]:
+    """The indices through which this range of an axis is cleared fastest."""
+    return range(start, stop) if stop - start < (_SHORT_ROW if axis == 2 else 1) else [slice(start, stop)]
+
+
 def _padding(window: Window, axis: int, runs: list[_Run]) -> Iterator[_Index]:
     """The column entries that lie outside the input on this axis."""
 
@@ -238,9 +273,6 @@ def _padding(window: Window, axis: int, runs: list[_Run]) -> Iterator[_Index]:
             yield index(slice(next_tap, run.taps.start), slice(None))
         next_tap = run.taps.stop
         for start, stop in (0, run.outputs.start), (run.outputs.stop, window.output[axis]):
-            if axis == 2 and stop - start < _SHORT_ROW:
-                yield from (index(run.taps, output) for output in range(start, stop))
-            elif start < stop:
-                yield index(run.taps, slice(start, stop))
+            yield from (index(run.taps, outputs) for outputs in to_clear(axis, start, stop))
     if next_tap < window.kernel[axis]:
         yield index(slice(next_tap, None), slice(None))

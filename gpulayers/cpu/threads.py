@@ -31,6 +31,7 @@ _SMALL = 2**18
 LEAST_NANOSECONDS = 200_000
 # Beyond this many, threads would mostly wait for the interpreter's lock.
 MOST_THREADS = 16
+_WITH_SMALL_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
 
 _available: ContextVar[int] = ContextVar("gpulayers.threads", default=0)  # 0 outside `sharing`
 _current = threading.local()
@@ -103,7 +104,7 @@ def each(work: Callable[[Task], object], tasks: Iterable[Task], threads: int) ->
             work(task)
         return
     with scoped(_available, 1):
-        _Job(work, tasks).lead(threads - 1)
+        _Job(work, tasks, threads).lead()
 
 
 def split(work: Callable[[slice], object], length: int, nanoseconds: float) -> None:
@@ -116,25 +117,39 @@ def split(work: Callable[[slice], object], length: int, nanoseconds: float) -> N
         each(work, itertools.starmap(slice, itertools.pairwise(edges)), count)
 
 
-def wait_for_earlier_tasks() -> None:
-    """What a task does after this call happens in the order of the tasks, so its sums repeat bit for bit."""
+def in_order(step: Callable[[], object]) -> None:
+    """Has `step` called once this task and all earlier ones have ended, so that sums repeat bit for bit.
+
+    The task does not wait for that, or the fastest core would keep the pace of the slowest.
+    """
     if job := getattr(_current, "job", None):
-        job.wait_for_earlier()
+        job.put_off(step)
+    else:
+        step()
+
+
+@functools.cache
+def has_small_products() -> bool:
+    """Whether BLAS has kernels that multiply small matrices where they lie. OpenBLAS has them for AVX-512."""
+    return any(getattr(library, "architecture", None) in _WITH_SMALL_KERNELS for library in _blas().lib_controllers)
 
 
 class _Job(Generic[Task]):
-    def __init__(self, work: Callable[[Task], object], tasks: Iterable[Task]) -> None:
+    def __init__(self, work: Callable[[Task], object], tasks: Iterable[Task], threads: int) -> None:
         self._calls: Iterator[tuple[int, Callable[[], object]]] = enumerate(
             functools.partial(work, task) for task in tasks
         )
-        self._changed = threading.Condition()
-        self._running: dict[int, int] = {}  # the number of each thread's task
+        self._threads = threads
+        self._changed, self._catching_up = threading.Condition(), threading.Lock()
+        self._running: dict[int, float] = {}  # the number of each thread's task; infinite between tasks
+        self._put_off: dict[float, list[Callable[[], object]]] = {}  # by the number of their task
+        self._is_closed = False
         self._errors: list[BaseException] = []
 
-    def lead(self, helpers: int) -> None:
+    def lead(self) -> None:
         try:
             first = self._take()
-            _helpers.send(self._help, helpers)
+            _helpers.send(self._help, self._threads - 1)
             self._work(first)
         finally:
             self._leave()
@@ -143,9 +158,9 @@ class _Job(Generic[Task]):
         if self._errors:
             raise self._errors.pop()
 
-    def wait_for_earlier(self) -> None:
+    def put_off(self, step: Callable[[], object]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: min(self._running.values()) == self._running[threading.get_ident()])
+            self._put_off.setdefault(self._running[threading.get_ident()], []).append(step)
 
     def _help(self) -> None:
         try:
@@ -162,20 +177,35 @@ class _Job(Generic[Task]):
         _current.job = self
         while call:
             call()
+            with self._changed:
+                self._running[threading.get_ident()] = math.inf
+            self._catch_up()
             call = self._take()
+
+    def _catch_up(self) -> None:
+        with self._catching_up:
+            while True:
+                with self._changed:
+                    if not (first := min(self._put_off, default=math.inf)) < min(self._running.values()):
+                        return
+                    steps = self._put_off.pop(first)
+                    self._changed.notify_all()
+                for step in steps:
+                    step()
 
     def _take(self) -> Callable[[], object] | None:
         with self._changed:
+            # Steps that are put off hold memory, so no thread gets far ahead.
+            self._changed.wait_for(lambda: self._is_closed or len(self._put_off) < self._threads)
             number, call = next(self._calls, (0, None))
             if call:
                 self._running[threading.get_ident()] = number
-                self._changed.notify_all()
             return call
 
     def _leave(self) -> None:
         """A thread leaves when no task is left or when it has failed. Either way, no more are to start."""
         _current.job = None
         with self._changed:
-            self._calls = iter(())
+            self._calls, self._is_closed = iter(()), True
             self._running.pop(threading.get_ident(), None)
             self._changed.notify_all()

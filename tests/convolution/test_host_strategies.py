@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gpulayers as gl
 from gpulayers.core import tracing
-from gpulayers.cpu import columns, conv
+from gpulayers.cpu import columns, conv, threads
 from gpulayers.cpu.conv import pieces as conv_blocks
 from gpulayers.cpu.conv import products as conv_products
 from gpulayers.cpu.conv import strategies as conv_strategies
@@ -169,23 +169,27 @@ def test_blocks_are_cut_along_every_axis(axes, dtype, monkeypatch):
         return found
 
     monkeypatch.setattr(conv, "column_blocks", watched)
-    for workspace in [1, *(2**power for power in range(10, 19))]:
+    for workspace in [1, *(2**power for power in range(10, 20))]:
         with stacked(axes), gl.options(workspace_bytes=workspace):
             for pair in zip(as_a_layer(geometry, *arrays), expected, strict=True):
                 assert_close(*pair)
     assert cut_axes == {None, 0, 1, 2, 3, 4}
 
 
-@pytest.mark.parametrize(("groups", "rows", "terms"), [(1, 24, 72), (2, 72, 24), (3, 20, 20), (1, 60, 60), (2, 5, 1)])
-@pytest.mark.parametrize("positions", [576 * 5, 3001])
-def test_products_cut_into_strips_equal_whole_ones(groups, rows, terms, positions, rng):
+@pytest.mark.parametrize(
+    ("groups", "rows", "terms"), [(1, 24, 72), (2, 72, 24), (3, 20, 20), (1, 60, 60), (2, 5, 1), (2, 101, 57)]
+)
+@pytest.mark.parametrize("positions", [576 * 5, 3001, 300])
+@pytest.mark.parametrize("tiled", [True, False])
+def test_products_cut_into_tiles_equal_whole_ones(tiled, groups, rows, terms, positions, rng, monkeypatch):
+    monkeypatch.setattr(threads, "has_small_products", lambda: tiled)
     matrix, right = rng.standard_normal((groups, rows, terms)), rng.standard_normal((groups, terms, positions))
     left = np.full((groups, rows, positions + 3), np.nan)[..., :positions]
     conv_products.multiply(matrix, right, left)
     assert_close(left, matrix @ right)
     total = conv_products.ProductSum(groups, rows, terms, left.dtype)
     for is_first in (True, False):
-        total.add(slice(0, groups), total.term(slice(0, groups), left, right, is_first=is_first))
+        total.add(slice(0, groups), left, right, is_first=is_first)
     assert_close(total.total, 2 * left @ right.mT)
 
 
@@ -198,6 +202,22 @@ def test_gathering_small_columns_changes_no_bit(geometry, axes, dtype):
             patch.setattr(columns, "_MOST_GATHERED", most)
             results.append([array.tobytes() for array in as_a_layer(geometry, *operands(geometry, dtype))])
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("axes", STACKINGS, ids=str)
+@pytest.mark.parametrize("workspace", [2**28, 60_000])
+@pytest.mark.parametrize(
+    "window",
+    [{"padding": 0}, {"stride": 2}, {"stride": 2, "padding": 0}, {"stride": 3}, {"dilation": 2, "padding": 3}],
+    ids=str,
+)
+def test_merged_and_interleaved_taps_are_exact_on_small_integers(window, workspace, axes, rng):
+    geometry = layer((2, 2, 5, 8, 13), 3, (3, 4, 5), **window)
+    arrays = [rng.integers(-8, 9, array.shape).astype("float32") for array in operands(geometry)]
+    with stacked(axes), gl.options(workspace_bytes=workspace):
+        actual = as_a_layer(geometry, *arrays)
+    for pair in zip(actual, conv_with_gradients(*arrays, **geometry.settings), strict=True):
+        np.testing.assert_array_equal(*pair)
 
 
 def test_folding_leaves_the_callers_columns_alone(rng):

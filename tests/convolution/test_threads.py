@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulayers as gl
-from gpulayers.cpu import matmul, threads
+from gpulayers.cpu import bias, matmul, threads
 from gpulayers.cpu.conv import pieces
 from tests.convolution.geometries import geometries
 from tests.convolution.test_host_strategies import (
@@ -86,6 +86,37 @@ def test_bits_do_not_depend_on_which_thread_is_slow(stride, monkeypatch):
     assert results[0] == results[1]
 
 
+def test_tasks_run_ahead_of_a_slow_one_but_not_far_and_their_steps_keep_the_order():
+    started, seen, steps, ahead = [], [], [], threading.Event()
+
+    def work(task):
+        started.append(task)
+        if task == 3:  # a fourth task, so one of the others has ended
+            ahead.set()
+        if task == 0:
+            assert ahead.wait(30)
+            time.sleep(0.1)
+            seen.append((len(started), len(steps)))
+        threads.in_order(lambda: steps.append(task))
+
+    with threads.sharing(MUCH_WORK):
+        threads.each(work, range(50), 3)
+    assert seen in ([(4, 0)], [(5, 0)])
+    assert steps == list(range(50))
+
+
+def test_an_error_in_a_step_that_was_put_off_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError), threads.sharing(MUCH_WORK):
+        threads.each(lambda task: threads.in_order(lambda: 1 / (task - 5)), range(50), 3)
+
+
+def test_sharing_the_sums_for_a_bias_changes_no_bit(rng):
+    grad_output = rng.standard_normal((3, 7, 1001), "float32")
+    alone = bias.gradient(grad_output)
+    with sharing_the_smallest_work(False):
+        assert bits([bias.gradient(grad_output)]) == bits([alone])
+
+
 def test_blas_has_one_thread_only_meanwhile():
     seen = []
     with threads.sharing(MUCH_WORK):
@@ -110,7 +141,7 @@ def test_an_error_in_any_thread_reaches_the_caller_and_stops_the_rest(failing):
             all_busy.wait(30)
         if task == failing:
             raise MemoryError("no room")
-        threads.wait_for_earlier_tasks()
+        threads.in_order(lambda: None)
         time.sleep(0.01)
 
     with pytest.raises(MemoryError, match="no room"), threads.sharing(MUCH_WORK):

@@ -142,10 +142,9 @@ def _grad_weight(layout: _Layout, grad_output: Array, x: Array, weight: Array | 
             columns, patches = gradients.unfold(output_cut), inputs.unfold(input_cut)
             if x.dtype.kind == "c":  # into the scratch memory, since `patches` may be `x` itself
                 patches = np.conjugate(patches, out=inputs.scratch.columns(input_cut, inputs.rows, x.dtype))
-            term = total.term(input_cut.groups, columns, patches, is_first=input_cut.is_first)
+            total.add(input_cut.groups, columns, patches, is_first=input_cut.is_first)
             if weight is not None:
                 target.add_product(input_cut, matrices, columns)
-            total.add(input_cut.groups, term)
 
         schedule.run(work)
         return dx, strategy.as_weight(total.total, layout.weight_shape)

@@ -17,27 +17,25 @@ from ...core.arrays import Array
 from ...core.dtypes import DType
 from ...core.schedules import schedule
 from ...core.tracing import Span
-from ...specs.windows import Sizes, Window, ceil_div, pieces
+from ...specs.windows import Sizes, Window, ceil_div, pieces, round_up
 from .. import threads
-from ..columns import fold_into, meets_no_voxel_twice, unfold_into
+from ..columns import meets_no_voxel_twice, unbuffered, unfold_into
+from .folding import ONLY_TAP, SAMPLES_FIRST, add_fold, covers_once, set_to_fold
 from .products import multiply
 
 # Columns of this size are still in the last-level cache when the product reads them.
-_CACHE_BYTES = 6 * 2**20
+_CACHE_BYTES = 4 * 2**20
 # With fewer positions, a product spends its time on reading the weights.
 _LEAST_POSITIONS = 1024
 # Threads take whole blocks if there is at least this much for each.
 _LEAST_SHARED_POSITIONS, _LEAST_SHARED_BYTES = 384, 2**20
-# One thread may have this much of an even share. With so many blocks for each, any cut is even enough.
-_UNEVEN, _MOST_ROUNDS = 1.15, 4
+# Twice as many blocks take this much longer. With many blocks for each thread, any cut is even enough.
+_COST_OF_ROUND, _MANY_ROUNDS = 0.08, 16
 _NANOSECONDS_PER_ENTRY = 0.4
 # From this size on, a 1x1 convolution multiplies each sample where it lies and does not gather several.
 _LARGE_SAMPLE_BYTES = 2**16
-# Rows of columns whose length is a round number get this many more elements, or they would crowd a few cache sets.
-_ROW_GAP = 16
-# Turns a cut's columns `by_tap` into (groups, samples, channels, *kernel, *box).
-_SAMPLES_FIRST = (0, 5, 1, 2, 3, 4, 6, 7, 8)
-_ONLY_TAP = np.s_[:, :, :, 0, 0, 0]
+_LINE_BYTES, _LINE = 64, 16  # a cache line, and its elements in float32
+_TINY = 2**14  # elements, for which finding a line's start takes longer than it saves
 
 
 class Block(NamedTuple):
@@ -76,10 +74,15 @@ class Cut(NamedTuple):
     def of(cls, block: Block, window: Window) -> Cut:
         box, part = _crop(window, tuple((cut.start, cut.stop) for cut in block.box))
         shape, positions = block.shape, math.prod(block.shape[1:])
-        pitch = positions + (_ROW_GAP if positions % (8 * _ROW_GAP) == 0 else 0)
+        pitch = _pitch(positions)
         voxels, by_tap = (block.groups, block.samples, slice(None), *box), (shape[0], -1, *window.kernel, *shape[1:])
         is_first = not any(cut.start for cut in (block.samples, *block.box))
         return cls(block.groups, shape, voxels, part, positions, pitch, by_tap, is_first)
+
+
+def _pitch(positions: int) -> int:
+    """An odd number of cache lines, so that rows start on a line and do not crowd a few cache sets."""
+    return positions if positions < 8 * _LINE else round_up(positions, _LINE) | _LINE
 
 
 class Blocks(NamedTuple):
@@ -87,7 +90,7 @@ class Blocks(NamedTuple):
 
     cuts: Iterable[tuple[Cut, Cut]]
     threads: int
-    are_whole_samples: bool
+    cut_axes: Sizes  # along which samples are cut
 
     def run(self, work: Callable[[Cut, Cut], None]) -> None:
         threads.each(lambda cuts: work(*cuts), self.cuts, self.threads)
@@ -105,8 +108,8 @@ def column_blocks(one: Side, other: Side, workspace: int) -> Blocks:
 def _column_blocks(
     groups: int, batch: int, one: Window, other: Window, rows: Sizes, itemsize: int, workspace: int, cores: int
 ) -> Blocks:
-    # The rest is for the gaps between rows, widened voxels, and the copies that NumPy makes inside an addition.
-    budget, position_bytes = workspace * 3 // 8, sum(rows) * itemsize
+    # The rest is for widened voxels, the gaps between rows, and sums that wait for their turn.
+    budget, position_bytes = workspace // 4, sum(rows) * itemsize
     count, room = min(cores, threads.MOST_THREADS), preferred_positions(position_bytes)
     least = max(_LEAST_SHARED_POSITIONS, _LEAST_SHARED_BYTES // position_bytes)
     # Each thread has columns of its own, and a term of the weight's gradient.
@@ -120,18 +123,22 @@ def _column_blocks(
     cuts = schedule(
         lambda: ((Cut.of(block, one), Cut.of(block, other)) for block in blocks(groups, batch, one.output, room))
     )
-    return Blocks(cuts, count, room >= one.positions)
+    box = next(blocks(groups, batch, one.output, room)).shape[2:]
+    return Blocks(cuts, count, tuple(axis for axis in range(3) if box[axis] < one.output[axis]))
 
 
 def _even_share(groups: int, batch: int, grid: Sizes, room: int, count: int) -> int:
     """The positions in a block with which `count` threads end at about the same time. Fewer blocks cost less."""
     total = groups * batch * math.prod(grid)
-    for rounds in range(ceil_div(total, room * count), _MOST_ROUNDS):
-        share = ceil_div(total, rounds * count)
-        sizes = [math.prod(block.shape) for block in blocks(groups, batch, grid, share)]
-        if sum(sizes[::count]) * count <= _UNEVEN * total:
-            return share
-    return min(room, ceil_div(total, _MOST_ROUNDS * count))
+    fewest = ceil_div(total, room * count)
+    if fewest >= _MANY_ROUNDS:
+        return room
+
+    def last_end(share: int) -> float:
+        sizes = [math.prod(block.shape) for block in blocks(groups, batch, grid, share)][::count]
+        return sum(sizes) * (1 + _COST_OF_ROUND * len(sizes) / fewest)
+
+    return min((ceil_div(total, rounds * count) for rounds in range(fewest, fewest + 4)), key=last_end)
 
 
 class Scratch(threading.local):
@@ -144,7 +151,8 @@ class Scratch(threading.local):
         size = groups * rows * cut.pitch
         if self._memory is None or self._memory.size < size:
             self._memory = None
-            self._memory = np.empty(groups * rows * (positions + min(_ROW_GAP, positions // 8)), dtype)
+            memory = np.empty(size + _LINE, dtype)
+            self._memory = memory[-memory.ctypes.data % _LINE_BYTES // dtype.itemsize :] if size > _TINY else memory
         return self._memory[:size].reshape(groups, rows, cut.pitch)[..., :positions]
 
 
@@ -166,13 +174,11 @@ class Side:
         if self.is_own_columns and cut.shape[1] == 1 and voxels.dtype == self.dtype:
             return voxels.reshape(len(voxels), self.rows, -1)
         columns = self.scratch.columns(cut, self.rows, self.dtype)
-        entries = columns.reshape(cut.by_tap).transpose(_SAMPLES_FIRST)
+        entries = columns.reshape(cut.by_tap).transpose(SAMPLES_FIRST)
         if self.is_own_columns:
-            entries[_ONLY_TAP] = voxels
+            entries[ONLY_TAP] = voxels
             return columns
         with Span("unfold", False, bytes_moved=voxels.nbytes + columns.nbytes):
-            if voxels.size < columns.size:  # converting a half type is slow, so do it once and not for each tap
-                voxels = voxels.astype(self.dtype, copy=False)
             _by_channels(lambda part, source: unfold_into(part, source, cut.window), entries, voxels)
         return columns
 
@@ -187,50 +193,39 @@ class Target(Side):
         super().__init__(array, window)
         self._bias = None if bias is None else bias[:, None, :, None, None, None]
         self._skips_fold = may_skip_fold and self.is_own_columns
-        self._is_shared = False
+        self._is_shared = self._meets_only_zeros = False
 
     def begin(self, blocks: Blocks) -> None:
-        """Blocks that are parts of a sample add to each other's voxels, so those must be set before the first."""
-        self._is_shared = not (blocks.are_whole_samples or self.is_own_columns)
+        """Where blocks add to each other's voxels or leave some out, those must be set before the first."""
+        self._is_shared = not covers_once(self.window, blocks.cut_axes)
         if self._is_shared:
+            self._meets_only_zeros = self._bias is None and meets_no_voxel_twice(self.window)
             start = np.zeros((), self.dtype) if self._bias is None else self._bias
             _by_channels(np.copyto, self.array, np.broadcast_to(start, self.array.shape))
 
     def add_product(self, cut: Cut, matrices: Array, columns: Array) -> None:
-        voxels, bias = self.array[cut.voxels], None if self._bias is None else self._bias[cut.groups]
+        voxels = self.array[cut.voxels]
+        bias = None if self._bias is None or self._is_shared else self._bias[cut.groups]
         if self._skips_fold and cut.shape[1] == 1:
             multiply(matrices[cut.groups], columns, voxels.reshape(len(voxels), self.rows, -1, copy=False))
             if bias is not None:
-                voxels += bias
+                with unbuffered():
+                    voxels += bias
             return
         products = self.scratch.columns(cut, self.rows, self.dtype)
         multiply(matrices[cut.groups], columns, products)
-        entries = products.reshape(cut.by_tap).transpose(_SAMPLES_FIRST)
-        with nullcontext() if self._skips_fold else Span("fold", False, bytes_moved=voxels.nbytes + products.nbytes):
-            if not self.is_own_columns:
-                self._fold(voxels, entries, cut.window, bias)
-            elif bias is None:
-                voxels[...] = entries[_ONLY_TAP]
+        entries = products.reshape(cut.by_tap)
+
+        def fold(part: slice) -> None:
+            if self._is_shared:
+                add_fold(voxels[:, :, part], entries[:, part], cut.window, onto_zeros=self._meets_only_zeros)
             else:
-                np.add(entries[_ONLY_TAP], bias, out=voxels)
+                set_to_fold(
+                    voxels[:, :, part], entries[:, part], cut.window, None if bias is None else bias[:, :, part]
+                )
 
-    def _fold(self, voxels: Array, entries: Array, window: Window, bias: Array | None) -> None:
-        def fold(sums: Array, is_zero: bool) -> None:
-            step = functools.partial(fold_into, window=window, may_overwrite=True, is_zero=is_zero)
-            _by_channels(step, sums, entries)
-
-        if not self._is_shared:
-            voxels[...] = 0 if bias is None else bias
-            fold(voxels, bias is None)
-        elif meets_no_voxel_twice(window):
-            fold(voxels, bias is None)
-        elif window.stride[2] > 1 and voxels.size <= entries.size:  # storing with a stride is far quicker than adding
-            fold(sums := np.zeros(voxels.shape, self.dtype), True)
-            threads.wait_for_earlier_tasks()
-            voxels += sums
-        else:
-            threads.wait_for_earlier_tasks()
-            fold(voxels, False)
+        with nullcontext() if self._skips_fold else Span("fold", False, bytes_moved=voxels.nbytes + products.nbytes):
+            threads.split(fold, entries.shape[1], products.size * _NANOSECONDS_PER_ENTRY)
 
 
 def _by_channels(step: Callable[[Array, Array], None], out: Array, source: Array) -> None:

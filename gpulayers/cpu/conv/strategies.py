@@ -23,26 +23,30 @@ and the output's side takes the taps in pairs. If the taps do not come out even,
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import NamedTuple
 
 import numpy as np
 
-from ...core import dtypes
 from ...core.arrays import Array
 from ...specs.windows import ConvProblem, Sizes, Window, ceil_div
-from .pieces import preferred_positions
+from .. import threads
+from ..blocks import widened
+from ..columns import axes_of
+from .pieces import blocks, preferred_positions
 
 # Rough costs in nanoseconds. Only their ratios matter, and a choice never depends on a clock, so results repeat.
-_MULTIPLY_ADD = 0.015
-_UNFOLD_ENTRY = 0.6
-_FOLD_ENTRY = 1.0
-_STRIDED = 2  # times as much for both, if the rows have a stride
+_MULTIPLY_ADD = 0.018
+_UNFOLD_ENTRY, _FOLD_ENTRY = 0.25, 0.35
+_VOXEL = 0.55  # of a large array, for each block that meets it
+_SHARED_VOXEL = 1.0  # more, if blocks add to each other's
+_START_ROW, _CLEAR_ROW = 7.0, 4.0
 _REORDER_WEIGHT = 1.0
 _NUMPY_CALL = 2000.0
-# Between (K, C, then each axis's taps on the output's side and on the input's) and the matrices' order.
-_BY_SIDE, _BY_AXIS = (0, 2, 4, 6, 1, 3, 5, 7), (0, 4, 1, 5, 2, 6, 3, 7)
+# From (channels, then each axis's taps on the output's side and on the input's) to the matrices' order.
+_BY_SIDE = (1, 3, 5, 0, 2, 4, 6)
 
 
 class Strategy(NamedTuple):
@@ -65,16 +69,32 @@ class Strategy(NamedTuple):
         if self.has_zero_taps:
             weight, given = np.zeros((*weight.shape[:2], *self.filled_kernel), weight.dtype), weight
             weight[self.real_taps] = given
-        by_axis = (size for pair in zip(self.over_output.kernel, self.over_input.kernel, strict=True) for size in pair)
-        split = weight.reshape(*weight.shape[:2], *by_axis).transpose(_BY_SIDE)
-        matrices = np.asarray(split, dtypes.accumulator(weight.dtype), order="C")
-        return matrices.reshape(groups, len(weight) // groups * self.over_output.taps, -1)
+        rows = weight.reshape(len(weight), -1)
+        if self.stacked:
+            rows = _reordered(rows, _orders(weight.shape[1], self.over_output.kernel, self.over_input.kernel)[0])
+        return widened(rows).reshape(groups, len(weight) // groups * self.over_output.taps, -1)
 
     def as_weight(self, matrices: Array, shape: Sizes) -> Array:
         """The inverse of `as_matrices`."""
-        split = matrices.reshape(shape[0], *self.over_output.kernel, shape[1], *self.over_input.kernel)
-        filled = split.transpose(_BY_AXIS).reshape(*shape[:2], *self.filled_kernel)
-        return np.ascontiguousarray(filled[self.real_taps])
+        rows = matrices.reshape(shape[0], -1)
+        if self.stacked:
+            rows = _reordered(rows, _orders(shape[1], self.over_output.kernel, self.over_input.kernel)[1])
+        return np.ascontiguousarray(rows.reshape(*shape[:2], *self.filled_kernel)[self.real_taps])
+
+
+@functools.lru_cache(maxsize=64)
+def _orders(channels: int, output_taps: Sizes, input_taps: Sizes) -> tuple[Array, Array]:
+    """The indices that turn one filter into its rows of the matrix, and back."""
+    by_axis = (channels, *(size for pair in zip(output_taps, input_taps, strict=True) for size in pair))
+    order = np.arange(math.prod(by_axis)).reshape(by_axis).transpose(_BY_SIDE).ravel()
+    return order, order.argsort()
+
+
+def _reordered(rows: Array, order: Array) -> Array:
+    """rows[:, order]. A transposing copy would move only a few taps at a time."""
+    out = np.empty(rows.shape, rows.dtype)
+    threads.split(lambda part: rows[part].take(order, 1, out[part], "clip"), len(rows), rows.size * _REORDER_WEIGHT)
+    return out
 
 
 def choose(
@@ -82,29 +102,47 @@ def choose(
 ) -> Strategy:
     """The strategy that should give these results soonest."""
     channels, filters = problem.channels, problem.filters
-    weights = math.prod(problem.weight_shape)
+    weights, passes = math.prod(problem.weight_shape), output + grad_input + grad_weight
 
     def cost(strategy: Strategy) -> float:
         over_input, over_output = strategy.over_input, strategy.over_output
         block = preferred_positions((channels * over_input.taps + filters * over_output.taps) // problem.groups * 4)
+        box = next(blocks(1, 1, over_input.output, block)).shape[2:]
         products = filters * channels // problem.groups * over_input.taps * over_output.taps
-        each = products * _MULTIPLY_ADD * (output + grad_input + grad_weight)
+        each = products * _MULTIPLY_ADD * passes
         for window, rows, unfolds, folds in (
             (over_input, channels, output or grad_weight, grad_input),
             (over_output, filters, grad_input or grad_weight, output),
         ):
-            entries = window.taps * rows * (_STRIDED if window.stride[2] > 1 else 1)
-            each += unfolds * entries * _UNFOLD_ENTRY
-            each += folds * (entries * _FOLD_ENTRY + window.taps * problem.groups * _NUMPY_CALL / block)
-        reordering = weights * _REORDER_WEIGHT * (output + grad_input + grad_weight) if strategy.stacked else 0
+            unfolding, folding = _moving_costs(window, box)
+            each += rows * (unfolds * unfolding + folds * folding)
+            each += folds * window.taps * problem.groups * _NUMPY_CALL / block
+        reordering = weights * _REORDER_WEIGHT * passes if strategy.stacked else 0
         return each * problem.batch * over_input.positions + reordering
 
     return min(candidates(problem.window), key=cost)
 
 
+def _moving_costs(window: Window, box: Sizes) -> tuple[float, float]:
+    """To unfold and to fold one channel at one position, if a block has this box of positions."""
+    voxels, is_shared = 1.0, False
+    for count, (size, outputs, taps, stride, dilation, _) in zip(box, axes_of(window), strict=True):
+        reach = abs(dilation) * (taps - 1)
+        voxels *= min((count - 1) * stride + reach + 1, size, count * taps) / count
+        is_shared |= count < outputs and reach >= stride
+    rows = window.taps / box[2]
+    both = voxels * _VOXEL + (window.kernel[2] > 1) * rows * _CLEAR_ROW
+    rows_are_apart = window.stride[1:] != (1, 1) or window.input[2] != window.output[2]
+    return (
+        both + window.taps * _UNFOLD_ENTRY + rows_are_apart * rows * _START_ROW,
+        both + window.taps * _FOLD_ENTRY + is_shared * voxels * _SHARED_VOXEL,
+    )
+
+
 def candidates(window: Window) -> list[Strategy]:
     free = tuple(axis for axis in range(3) if window.kernel[axis] > window.stride[axis] and can_stack(window, axis))
-    # Folds are quickest along the first axes: forward wants those stacked, and backward wants the last ones stacked.
+    # Blocks are cut along the first axes, and do not overlap if only the last ones are folded. So forward mostly wants
+    # the last axes stacked, and backward the first.
     choices = [free[:count] for count in range(len(free) + 1)] + [free[count:] for count in range(1, len(free))]
     return [stacking(window, stacked) for stacked in choices]
 
@@ -116,7 +154,7 @@ def can_stack(window: Window, axis: int) -> bool:
 def stacking(window: Window, stacked: Sizes) -> Strategy:
     """The strategy with these axes on the output's side."""
     over_input, over_output, real_taps = [], [], [slice(None), slice(None)]
-    for axis, (size, outputs, taps, stride, dilation, before) in enumerate(zip(*vars(window).values(), strict=True)):
+    for axis, (size, outputs, taps, stride, dilation, before) in enumerate(axes_of(window)):
         if axis in stacked:
             first, grid = -before % stride, ceil_div(size, stride)
             over_input.append((size, grid, stride, stride, 1, 0))
