@@ -1,8 +1,8 @@
 // The output, or the input's gradient, of a layer whose filters fit shared memory (lines.cuh).
 //
-// A warp has eight stretches of 16 positions. Lane 4 g + t works on stretch g, and one product takes position j and
-// position j + 8 of each stretch as its rows, and eight filters as its columns. It sums over one step: 16 source lines,
-// each of some channel at some tap along D and H, of which the lane loads four.
+// A warp has eight stretches, and lane 4 g + t works on stretch g. A product has one position from each half of each
+// stretch as its rows, and eight filters as its columns. It sums over one step: 16 source lines, each of some channel at
+// some tap along D and H, of which the lane loads four.
 //
 // A stage is some channels of a brick. While a block multiplies one stage, it copies the next.
 #include "conv/line_store.cuh"
@@ -77,87 +77,102 @@ DEVICE void lay_out_steps(const LineCorrelation& job, const Phase& phase, const 
 DEVICE void multiply_step(Tile& sums, u32 stretch, u32 table, u32 filters, u32 zeros) {
     u32 offsets[4];
     load_words<4, 0>(offsets, table);
-    Stretch lines[4];
-    unrolled<4>([&](int i) { lines[i].load(min(stretch + offsets[i], zeros)); });
+    u32 pairs[2][Stretch::CHUNKS * CHUNK];  // an operand register holds one element of two lines
+    unrolled<2>([&](int i) {
+        Stretch lines[2];
+        unrolled<2>([&](int k) { lines[k].load(min(stretch + offsets[2 * i + k], zeros)); });
+        unrolled<STRETCH>([&](int position) {
+            unrolled<TAPS>([&](int tap) {
+                const int at = element_of(position, tap);
+                if (meets(position, tap)) pairs[i][at] = paired(lines[0], at, lines[1], at);
+            });
+        });
+    });
     unrolled<TAPS>([&](auto tap) {
         constexpr int TAP = tap;
         u32 weights[EIGHTS][2];
         unrolled<EIGHTS>([&](auto n) { load_words<2, (TAP * EIGHTS + n) * 8 * UNIT_BYTES>(weights[n], filters); });
-        unrolled<8>([&](int j) {
+        unrolled<HALF>([&](int j) {
             if (!meets(j, TAP)) return;
-            u32 values[4];
-            unrolled<4>([&](int i) {
-                const int at = element_of(j + i % 2 * 8, TAP);
-                values[i] = paired(lines[i / 2 * 2], at, lines[i / 2 * 2 + 1], at);
-            });
+            const int early = element_of(j, TAP), late = element_of(j + HALF, TAP);
+            const u32 values[4] = {pairs[0][early], pairs[0][late], pairs[1][early], pairs[1][late]};
             unrolled<EIGHTS>([&](int n) { mma(sums[n][j], values, weights[n], T{}); });
         });
     });
+}
+
+// What a warp computes of each brick.
+struct Share {
+    u32 group, first_brick, first_row;  // of the block
+    u32 filter_warp, own_row, first_stretch;
+
+    DEVICE Share(const LineCorrelation& job) {
+        const u32 column = blockIdx.x / job.row_tiles, warp = own_warp();
+        group = column / job.sharers, first_brick = column % job.sharers,
+        first_row = blockIdx.x % job.row_tiles * job.filter_warps.value * FILTERS;
+        filter_warp = warp % job.filter_warps, own_row = first_row + filter_warp * FILTERS, first_stretch = warp / job.filter_warps * 8;
+    }
+};
+
+DEVICE void finish(Tile& sums, T* target, float* moments, const LineCorrelation& job, const Share& share, const Phase& phase, u32 brick) {
+    const Destination destination(job.results, first_of(job.bricks, brick), phase.first_target, share.first_stretch);
+    store_tile(sums, target + (share.group * job.rows + share.own_row) * job.results.row_step, job.rows - share.own_row, destination);
+    if (!moments) return;
+    moments += i64(share.group * job.rows + share.first_row) * job.bricks.count + brick;
+    store_moments(sums, moments, job.rows - share.first_row, job.filter_warps.value, job.bricks.count, destination);
 }
 
 // Overwrites `target`. `bias` and `moments` may be null.
 extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
     line_correlate(const T* __restrict__ source, const T* __restrict__ weight, const T* __restrict__ bias, T* target, float* moments,
                    const __grid_constant__ LineCorrelation job) {
-    const u32 column = blockIdx.x / job.row_tiles, group = column / job.sharers, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    const u32 first_row = blockIdx.x % job.row_tiles * job.filter_warps.value * FILTERS, filter_warp = warp % job.filter_warps;
-    const u32 own_row = first_row + filter_warp * FILTERS, first_stretch = warp / job.filter_warps * 8;
-
+    const Share share(job);
     const auto copy = [&](u32 brick, const Phase& phase, u32 first_channel, u32 buffer) {
         Place first = first_of(job.bricks, brick);
         first.w /= SPREAD;
         const u32 channels = min(job.stage_channels, job.channels - first_channel);
-        copy_lines<SOURCE_COUNT>(phase.lines, first, buffer, source, group, first_channel, channels);
+        copy_lines<SOURCE_COUNT>(phase.lines, first, buffer, source, share.group, first_channel, channels);
     };
     const u32 zeros = shared_base() + job.zeros_at, both_buffers = 2 * shared_base() + job.buffer_at[0] + job.buffer_at[1];
-    u32 brick = column % job.sharers, number = 0, ready = shared_base() + job.buffer_at[0];
+    u32 brick = share.first_brick, number = 0, ready = shared_base() + job.buffer_at[0];
     copy(brick, job.phases[0], 0, ready);
     write_zeros(zeros);
 #pragma unroll 1
     for (u32 i = 0; i < job.phase_count; i++)
-        lay_out_steps(job, job.phases[i], weight + group * job.weight_group + first_row * job.weight_row, job.rows - first_row);
+        lay_out_steps(job, job.phases[i], weight + share.group * job.weight_group + share.first_row * job.weight_row,
+                      job.rows - share.first_row);
 
-    const u32 channel_of_target = group * job.rows + own_row;
 #pragma unroll 1
     while (brick < job.bricks.count) {
         const Phase& phase = job.phases[PHASED ? number : 0];
         const u32 next_number = PHASED && number + 1 < job.phase_count ? number + 1 : 0,
                   next_brick = next_number ? brick : brick + job.sharers.value;
-        const u32 stretch = StretchPlace(job.results.stretches[first_stretch + lane / 4]).offset(phase.position_pitch, Stretch::BYTES);
-        u32 table = shared_base() + job.table_at + phase.first_step * TABLE_STEP_BYTES + lane % 4 * CHUNK_BYTES;
-        u32 filters =
-            shared_base() + job.filters_at + (phase.first_step * job.filter_warps.value + filter_warp) * FILTER_STEP_BYTES + lane * 8;
-        const u32 table_end = table + phase.steps * TABLE_STEP_BYTES;
+        const u32 lane = fresh(threadIdx.x) % WARP;
+        const u32 stretch =
+            StretchPlace(job.results.stretches[share.first_stretch + lane / 4]).offset(phase.position_pitch, Stretch::BYTES);
+        const u32 table = kept(shared_base() + job.table_at + lane % 4 * CHUNK_BYTES);
+        const u32 filters = kept(shared_base() + job.filters_at + share.filter_warp * FILTER_STEP_BYTES + lane * 8);
 
         Tile sums;
-        start_with_bias(sums, bias ? bias + channel_of_target : nullptr, job.rows - own_row);
-        u32 channel = 0;
+        start_with_bias(sums, bias ? bias + (share.group * job.rows + share.own_row) : nullptr, job.rows - share.own_row);
+        u32 channel = 0, step = phase.first_step;
 #pragma unroll 1
         do {
             channel += job.stage_channels;
             const bool is_last = channel >= job.channels;
             await_lines();
-            if (!is_last || next_brick < job.bricks.count)
-                copy(is_last ? next_brick : brick,
-                     job.phases[!PHASED   ? 0
-                                : is_last ? next_number
-                                          : number],
-                     is_last ? 0 : channel, both_buffers - ready);
-            const u32 end = min(table + phase.stage_steps.value * TABLE_STEP_BYTES, table_end), own = kept(ready + stretch);
+            if (!is_last) copy(brick, phase, channel, both_buffers - ready);
+            else if (next_brick < job.bricks.count) copy(next_brick, job.phases[next_number], 0, both_buffers - ready);
+            const u32 end = min(step + phase.stage_steps.value, phase.first_step + phase.steps), own = kept(ready + stretch);
 #pragma unroll 1
-            do {
-                multiply_step(sums, own, table, filters, zeros);
-                table += TABLE_STEP_BYTES, filters += job.filter_warps.value * FILTER_STEP_BYTES;
-            } while (table < end);
+            do
+                multiply_step(sums, own, table + step * TABLE_STEP_BYTES, filters + step * job.filter_warps.value * FILTER_STEP_BYTES,
+                              zeros);
+            while (++step < end);
             ready = both_buffers - ready;
         } while (channel < job.channels);
 
-        const Destination destination(job.results, first_of(job.bricks, brick), phase.first_target, first_stretch);
-        store_tile(sums, target + channel_of_target * job.results.row_step, job.rows - own_row, destination);
-        if (moments) {
-            float* first_place = moments + i64(group * job.rows + first_row) * job.bricks.count + brick;
-            store_moments(sums, first_place, job.rows - first_row, job.filter_warps.value, job.bricks.count, destination);
-        }
+        finish(sums, target, moments, job, share, phase, brick);
         brick = next_brick, number = next_number;
     }
 }

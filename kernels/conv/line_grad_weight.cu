@@ -51,8 +51,7 @@ struct Share {
     u32 own_row, own_line, first_step;  // within it
 
     DEVICE Share(const LineReduction& job) {
-        const u32 block = fresh(blockIdx.x), column = block / job.row_tiles, warp = fresh(threadIdx.x) / WARP,
-                  team = warp / job.filter_warps;
+        const u32 block = fresh(blockIdx.x), column = block / job.row_tiles, warp = own_warp(), team = warp / job.filter_warps;
         matrix = column / job.channel_tiles, group = matrix % job.groups;
         first_row = block % job.row_tiles * job.filter_warps.value * FILTERS;
         first_channel = column % job.channel_tiles * job.tile_channels, channels = min(job.tile_channels, job.channels - first_channel);

@@ -3,14 +3,12 @@
 #include "conv/lines.cuh"
 #include "moments.cuh"
 
-static_assert(STRETCH == 16, "a product has two rows for each stretch");
+// In lane 4 g + t, sums[n][j][2 i + e] is position j + HALF * i of stretch g in row 8 n + 2 t + e.
+constexpr int HALF = STRETCH / 2, THREAD_ROWS = 2 * EIGHTS;
+using Tile = float[EIGHTS][HALF][4];
 
-// In lane 4 g + t, sums[n][j][2 i + e] is position j + 8 i of stretch g in row 8 n + 2 t + e.
-using Tile = float[EIGHTS][8][4];
-constexpr int THREAD_ROWS = 2 * EIGHTS;
-
-DEVICE u32 row_of(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-DEVICE float& sum_at(Tile& sums, int row, int position) { return sums[row / 2][position % 8][position / 8 * 2 + row % 2]; }
+DEVICE u32 row_of(int i, u32 lane) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
+DEVICE float& sum_at(Tile& sums, int row, int position) { return sums[row / 2][position % HALF][position / HALF * 2 + row % 2]; }
 
 // Where a brick's stretches lie in the result, in elements.
 struct Results {
@@ -49,8 +47,9 @@ struct Destination {
 };
 
 DEVICE void start_with_bias(Tile& sums, const T* bias, int rows) {
+    const u32 lane = fresh(threadIdx.x);
     unrolled<THREAD_ROWS>([&](int i) {
-        const float value = bias && int(row_of(i)) < rows ? float(bias[row_of(i)]) : 0;
+        const float value = bias && int(row_of(i, lane)) < rows ? float(bias[row_of(i, lane)]) : 0;
         unrolled<STRETCH>([&](int position) { sum_at(sums, i, position) = value; });
     });
 }
@@ -59,7 +58,9 @@ DEVICE void start_with_bias(Tile& sums, const T* bias, int rows) {
 // positions. The gaps between the rows keep both accesses free of conflicts.
 constexpr int POSITIONS = 8 * STRETCH, STAGING_BYTES = 4 * POSITIONS * sizeof(T) + 80;
 
-DEVICE constexpr u32 staged_at(u32 row, u32 position) { return (row * POSITIONS + position) * sizeof(T) + row % 2 * 16 + row / 2 * 64; }
+DEVICE constexpr u32 staged_at(u32 row, u32 position) {
+    return (row * POSITIONS + position) * sizeof(T) + row % 2 * 16 + row / 2 * (1024 / STRETCH);
+}
 DEVICE u32 staging_of(u32 warp) { return shared_base() + warp * STAGING_BYTES; }
 
 // Stores TARGET_COUNT staged results if `row` is below `rows`. Predicated by hand, or the compiler branches around each.
@@ -80,9 +81,9 @@ template <int OFFSET> DEVICE void pass_on(u32 staged, u8* target, int rows, int 
 // `target` is the warp's first row, of which `rows` exist. The length of its lines is a multiple of TARGET_COUNT.
 DEVICE void store_tile(Tile& sums, T* target, int rows, const Destination& destination) {
     constexpr int PIECES = POSITIONS / TARGET_COUNT, ROWS_AT_ONCE = PIECES < WARP ? 2 : 1, TURNS = PIECES * ROWS_AT_ONCE / WARP;
-    const u32 lane = threadIdx.x % WARP, own_row = lane / PIECES, own_position = lane % PIECES * TARGET_COUNT;
-    const u32 written = staging_of(threadIdx.x / WARP) + staged_at(lane % 4, lane / 4 * STRETCH);
-    const u32 read = staging_of(threadIdx.x / WARP) + staged_at(own_row, own_position);
+    const u32 thread = fresh(threadIdx.x), lane = thread % WARP, own_row = lane / PIECES, own_position = lane % PIECES * TARGET_COUNT;
+    const u32 written = staging_of(thread / WARP) + staged_at(lane % 4, lane / 4 * STRETCH);
+    const u32 read = staging_of(thread / WARP) + staged_at(own_row, own_position);
     u8* places[TURNS];
     int wanted[TURNS];
     unrolled<TURNS>([&](int turn) {
@@ -94,11 +95,11 @@ DEVICE void store_tile(Tile& sums, T* target, int rows, const Destination& desti
     const i64 row_bytes = kept(destination.results.row_step * sizeof(T));
     unrolled<THREAD_ROWS>([&](int i) {
         __syncwarp();
-        unrolled<2>([&](int half) {
+        unrolled<STRETCH / CHUNK>([&](int chunk) {
             Pack<u32, 4> pairs;
-            unrolled<4>(
-                [&](int j) { pairs.at[j] = pair_of(sum_at(sums, i, 8 * half + 2 * j), sum_at(sums, i, 8 * half + 2 * j + 1), T{}); });
-            shared_at<Pack<u32, 4>>(written + half * CHUNK_BYTES) = pairs;
+            const auto sum = [&](int position) { return sum_at(sums, i, chunk * CHUNK + position); };
+            unrolled<4>([&](int j) { pairs.at[j] = pair_of(sum(2 * j), sum(2 * j + 1), T{}); });
+            shared_at<Pack<u32, 4>>(written + chunk * CHUNK_BYTES) = pairs;
         });
         __syncwarp();
         unrolled<4 / ROWS_AT_ONCE * TURNS>([&](auto k) {
@@ -113,11 +114,12 @@ DEVICE void store_tile(Tile& sums, T* target, int rows, const Destination& desti
 // place of the block's first row, of which `rows` exist.
 DEVICE void store_moments(Tile& sums, float* first, int rows, u32 filter_warps, u32 row_step, const Destination& destination) {
     static_assert(FILTERS * sizeof(Moments) <= STAGING_BYTES, "they are staged like the results");
+    const u32 thread = fresh(threadIdx.x);
     const auto of_row = [](float value) {  // eight lanes share one
         unrolled<3>([&](int i) { value += __shfl_xor_sync(ALL_LANES, value, 4 << i); });
         return value;
     };
-    const int length = min(max(destination.at(threadIdx.x % WARP / 4, 0).length, 0), STRETCH);
+    const int length = min(max(destination.at(thread % WARP / 4, 0).length, 0), STRETCH);
     const float count = of_row(length);
     __syncwarp();
     unrolled<THREAD_ROWS>([&](int i) {
@@ -133,13 +135,13 @@ DEVICE void store_moments(Tile& sums, float* first, int rows, u32 filter_warps, 
             if (position < length) squares += deviation * deviation;
         });
         const Moments own{count, mean, of_row(squares)};
-        if (threadIdx.x % WARP < 4) shared_at<Moments>(staging_of(threadIdx.x / WARP) + row_of(i) * sizeof(Moments)) = own;
+        if (thread % WARP < 4) shared_at<Moments>(staging_of(thread / WARP) + row_of(i, thread) * sizeof(Moments)) = own;
     });
     __syncthreads();
-    if (threadIdx.x >= min(rows, filter_warps * FILTERS)) return;
+    if (thread >= min(rows, filter_warps * FILTERS)) return;
     Moments moments{};
 #pragma unroll 1
-    for (u32 warp = threadIdx.x / FILTERS; warp < blockDim.x / WARP; warp += filter_warps)
-        moments.add(shared_at<Moments>(staging_of(warp) + threadIdx.x % FILTERS * sizeof(Moments)));
-    moments.store(first + i64(threadIdx.x) * row_step, destination.results.moments_plane);
+    for (u32 warp = thread / FILTERS; warp < blockDim.x / WARP; warp += filter_warps)
+        moments.add(shared_at<Moments>(staging_of(warp) + thread % FILTERS * sizeof(Moments)));
+    moments.store(first + i64(thread) * row_step, destination.results.moments_plane);
 }

@@ -127,5 +127,8 @@ DEVICE u32 paired(const Stretch& low, int low_at, const Stretch& high, int high_
     return __byte_perm(low.words[low_at / 2], high.words[high_at / 2], (low_at % 2 ? 0x32 : 0x10) | (high_at % 2 ? 0x7600 : 0x5400));
 }
 
+// The shuffle tells the compiler that a warp's lanes agree. What follows from it can then stay in uniform registers.
+DEVICE u32 own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+
 // A warp has FILTERS rows of the result, eight for each of its products.
 constexpr int EIGHTS = FILTERS / 8;

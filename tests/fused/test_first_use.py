@@ -187,7 +187,7 @@ def test_a_pass_goes_on_without_wgmma_if_that_fails(device, machine, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("j + i % 2 * 8", "j"), ("position < length) sum", "true) sum")], ids=["output", "moments"]
+    ("old", "new"), [("j + HALF, TAP", "j, TAP"), ("position < length) sum", "true) sum")], ids=["output", "moments"]
 )
 def test_the_check_covers_a_line_kernel(device, machine, monkeypatch, old, new):
     problem = support.problem_of((2, 5, 24), (7, 5, 3), padding=1)

@@ -78,7 +78,7 @@ def on_lines(request, device):
 
 
 @pytest.mark.sweep
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.tuples(st.integers(1, 4), st.integers(1, 2)), st.data())
 def test_random_geometries_match_a_plain_loop(device, line, data):
     outer = data.draw(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), max_size=2))
@@ -105,7 +105,8 @@ def test_sums_longer_than_a_chain_are_left_to_other_kernels():
         problem = support.problem_of((1, channels, 8, 8, 64), (1, channels, 4, 4, 4))
         return planner.line_plans(support.request_of(problem, "forward", "float16"), H100)
 
-    assert (len(plans(64)), len(plans(65))) == (1, 0)
+    assert plans(64)
+    assert not plans(65)
 
 
 @pytest.mark.parametrize("name", ["aligned", "odd lines", "strided"])

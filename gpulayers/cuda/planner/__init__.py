@@ -74,7 +74,7 @@ class Plan:
     def name(self) -> str:
         """Unique among a request's candidates."""
         if lines := self.line_tile:
-            return f"lines {lines.filters}" + (f"x{16 * lines.line_tiles}" if lines.reduces else "")
+            return f"lines {lines.filters}x{16 * lines.line_tiles if lines.reduces else 8 * lines.stretch}"
         if not (tile := self.tile):
             return self.algorithm
         size = f"{tile.shape.rows}x{tile.shape.columns}" + ("" if tile.halo else f"x{tile.steps}")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...specs.windows import Sizes, ceil_div, round_up
 from ..devices import Device
 from . import bricks, line_shapes
-from .line_shapes import ITEMSIZE, STAGING_BYTES, STEP, Geometry, LineTile, Sheets, steps_of, taps_of
+from .line_shapes import ITEMSIZE, STEP, Geometry, LineTile, Sheets, steps_of, taps_of
 from .step_costs import memory_cost, overlapped
 from .tile_costs import LAUNCH
 from .tile_shapes import CHAIN_PRODUCTS, UNIT_BYTES, shared_room
@@ -159,7 +159,7 @@ def _correlating(geometry: Geometry, tiles: list[LineTile], device: Device) -> I
                 sheets = [line_shapes.source_sheets(geometry, phase, tile, shape) for phase in geometry.phases]
                 channel_bytes = max(each.pitch[0] for each in sheets)
                 for resident in {tile.resident_warps // warps.total, max(1, 4 // warps.total)}:
-                    room = shared_room(device, resident) - warps.total * STAGING_BYTES - tile.span * ITEMSIZE - 128
+                    room = shared_room(device, resident) - warps.total * tile.staging_bytes - tile.span * ITEMSIZE - 128
                     for stage, steps in _stages(geometry):
                         if steps * (filter_bytes(tile, warps) + 4 * STEP) + 2 * stage * channel_bytes <= room:
                             layout = Layout(geometry, tile, warps, resident, shape, stage, stage * channel_bytes)
@@ -188,9 +188,13 @@ def _correlating_work(layout: Layout, sheets: list[Sheets], steps: int, stages: 
     eights, products = tile.filters // 8, len(tile.reads) // 2 * tile.filters // 8
     copies = [_copying(each, channels, stages, tile.source_count, layout.geometry.source_width) for each in sheets]
     wavefronts, instructions, cache_bytes = map(math.fsum, zip(*copies, strict=True))
-    wavefronts += warps * (steps * (16 * _loads(layout) + 2 * tile.taps * eights + 4) + phases * 32 * eights)
+    wavefronts += warps * (
+        steps * (16 * _loads(layout) + 2 * tile.taps * eights + 4) + phases * 2 * tile.stretch * eights
+    )
     for_step = products + 2 * len(set(tile.reads)) + 4 * tile.loads + tile.taps * eights + 20
-    instructions += warps * (steps * for_step + phases * (eights * (60 + 100 / tile.target_count) + 120 + 70 * stages))
+    instructions += warps * (
+        steps * for_step + phases * (eights * tile.stretch * (4 + 6 / tile.target_count) + 160 + 70 * stages)
+    )
     stored = phases * layout.warps.filters * tile.filters * math.prod(layout.shape) * tile.stretch * ITEMSIZE
     return _Work(warps * steps * products, wavefronts, instructions, cache_bytes + stored, phases * stages)
 

@@ -11,7 +11,7 @@ from ...specs.windows import Sizes, ceil_div, round_up
 from ..devices import Device
 from . import line_shapes, tile_schedule
 from .line_layout import Layout, filter_bytes
-from .line_shapes import ITEMSIZE, STAGING_BYTES, STEP, Sheets, steps_of, taps_of
+from .line_shapes import ITEMSIZE, STEP, Sheets, steps_of, taps_of
 from .structs import carry, cells, dense_steps, divisor, dot
 from .tile_layout import Part
 from .tile_products import Phase
@@ -27,7 +27,7 @@ def shared_bytes(layout: Layout, device: Device) -> int:
 def correlation(layout: Layout) -> Launch:
     geometry, tile, warps, product = layout.geometry, layout.tile, layout.warps, layout.geometry.product
     steps = [steps_of(phase, product.channels, layout.channels) for phase in geometry.phases]
-    table_at = warps.total * STAGING_BYTES
+    table_at = warps.total * tile.staging_bytes
     filters_at = table_at + sum(steps) * STEP * 4
     buffer_at = round_up(filters_at + sum(steps) * filter_bytes(tile, warps), 128)
     volume = math.prod(product.target)

@@ -17,7 +17,6 @@ from .tile_shapes import CHUNK_BYTES
 
 ITEMSIZE, CHUNK = 2, 8
 STEP = 16  # source lines in a product
-STAGING_BYTES = 1104  # as in line_store.cuh
 _BANK_BYTES = 128
 # Beyond these, a stretch would not fit the registers, or would take too long to compile.
 _MOST_TAPS, _MOST_STRIDE, _MOST_REACH = 7, 2, 512
@@ -38,6 +37,7 @@ class LineTile:
     source_count: int  # elements in one copy
     target_count: int  # in one store, or one copy of the output gradient
     filters: int  # of a warp
+    stretch: int  # in positions
     line_tiles: int = 0  # of a warp; only a weight gradient has them
     ragged: bool = False  # whether its lines end within a stretch
     phased: bool = False  # whether it has several phases along D and H
@@ -51,14 +51,14 @@ class LineTile:
         return "line_grad_weight" if self.reduces else "line_correlate"
 
     @property
-    def stretch(self) -> int:
-        """In positions. A weight gradient's lanes would meet in the banks if theirs spanned more than 32 bytes."""
-        return 16 // self.stride if self.reduces else 16
+    def staging_bytes(self) -> int:
+        """Of a warp, as in line_store.cuh."""
+        return 4 * 8 * self.stretch * ITEMSIZE + 80
 
     @property
     def sums(self) -> int:
         """Of a thread, without those of the bias gradient."""
-        return self.filters // 2 * (self.line_tiles * self.taps if self.reduces else 8)
+        return self.filters // 2 * (self.line_tiles * self.taps if self.reduces else self.stretch // 2)
 
     @property
     def resident_warps(self) -> int:
@@ -94,7 +94,7 @@ class LineTile:
     @property
     def constants(self) -> dict[str, int]:
         constants = {name.upper(): getattr(self, name) for name in self.__dataclass_fields__}
-        return constants | {"STRETCH": self.stretch, "MOST_WARPS": self.resident_warps}
+        return constants | {"MOST_WARPS": self.resident_warps}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,9 +159,13 @@ class Geometry:
             return
         along = taps, stride, spread, window.dilation[2] if taps > 1 else 1, start - spread * self.line_start
         counts = math.gcd(self.source_width, CHUNK), math.gcd(width, CHUNK)
+        # A weight gradient's lanes would meet in the banks if their stretches spanned more than 32 bytes.
+        forms = (
+            [(16 // stride, count) for count in (1, 2, 3)] if self.pass_name == "grad_weight" else [(16, 0), (32, 0)]
+        )
         for filters in range(8, min(32, round_up(self.product.rows, 8)) + 1, 8):
-            for line_tiles in (1, 2, 3) if self.pass_name == "grad_weight" else (0,):
-                tile = LineTile(*along, *counts, filters, line_tiles, phased=len(self.phases) > 1)
+            for stretch, line_tiles in forms:
+                tile = LineTile(*along, *counts, filters, stretch, line_tiles, phased=len(self.phases) > 1)
                 if tile.sums <= _MOST_SUMS and tile.sums + 2 * len(set(tile.reads)) <= _MOST_REGISTERS:
                     yield dataclasses.replace(tile, ragged=tile.reduces and width % tile.stretch > 0)
 

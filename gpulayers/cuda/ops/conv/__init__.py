@@ -23,7 +23,7 @@ from ... import devices
 from ...launch import cached
 from ...planner import Plan, Request, selection
 from .. import bias as bias_kernels
-from . import checking, head, packing, passes, tile
+from . import checking, head, packing, passes
 from .term_checks import is_sound
 
 _PHASES = {"forward": "conv", "grad_input": "conv_grad_input", "grad_weight": "conv_grad_weight"}
