@@ -133,7 +133,9 @@ def test_tuning_keeps_the_order_of_the_sums(device):
     assert len({plan.tile.shape.columns for plan in summing_order.alike(summed, best, device)}) == 1
 
 
-@pytest.mark.parametrize(("dtype", "window"), [("float16", (2,)), (None, (3, 2, 1))])
+@pytest.mark.parametrize(
+    ("dtype", "window"), [("float16", (2,)), pytest.param(None, (3, 2, 1), marks=pytest.mark.sweep)]
+)
 def test_pooling_reads_a_pending_skip_and_adds_its_other_gradient(dtype, window):
     """Six volumes leave a slab half empty, and the ReLU makes ties."""
     source = gl.Input()
@@ -158,7 +160,7 @@ def small_heads(monkeypatch):
         (lambda: [gl.BatchNorm2d(12), gl.ReLU()], 3, None, None),
         (lambda: [gl.BatchNorm2d(12), gl.ReLU()], 3, None, -1),
         (lambda: [gl.ReLU()], 3, None, None),
-        (lambda: [gl.GroupNorm(2, 12), gl.GELU()], 1, None, None),
+        pytest.param(lambda: [gl.GroupNorm(2, 12), gl.GELU()], 1, None, None, marks=pytest.mark.sweep),
         (lambda: [gl.InstanceNorm2d(12, affine=True), gl.LeakyReLU()], 8, "float16", None),
     ],
 )
@@ -188,3 +190,42 @@ def test_a_head_adds_the_gradient_of_deep_supervision_and_is_named_in_a_profile(
     assert_near(found, unfused(results, model, x), 2e-5)
     rows = {(row.layer.removeprefix("Graph."), row.phase) for row in profile.rows if row.algorithm == "head"}
     assert rows >= {("side (Conv2d)", "forward/conv"), ("side (Conv2d)", "backward/conv_grad_weight")}
+
+
+def unet_with_a_head():
+    tail = gl.BatchNorm2d(16), gl.LeakyReLU(), gl.Conv2d(16, 8, 1)
+    return shaken(gl.Sequential(Skipping(), *tail)), random(1, 16, 8, 16)
+
+
+@pytest.mark.usefixtures("small_heads")
+def test_a_captured_step_gives_the_same_bits_and_skips_an_overflow():
+    def trained(captures):
+        gl.seed(0)
+        model, x = unet_with_a_head()
+        optimizer = gl.optim.SGD(model, 0.1, loss_scale=gl.optim.DynamicLossScale(2.0**24, backoff_factor=2.0**-14))
+
+        def step(x, target):
+            return optimizer.minimize(lambda: gl.MSELoss()(model(x), target))
+
+        batch = x, random(1, 8, 8, 16, seed=1)
+        step = gl.capture(step, *batch, model=model, optimizer=optimizer) if captures else step
+        step(*batch), step(*batch)
+        assert optimizer.skipped_steps == 1
+        return [gl.to_numpy(value) for value in model.state_dict().values()]
+
+    with gl.options(compute_dtype="float16"), packed_wherever_possible():
+        assert_same(trained(True), trained(False))
+
+
+@pytest.mark.usefixtures("small_heads")
+def test_tuning_tries_receivers_and_seams_and_keeps_the_bits(monkeypatch):
+    monkeypatch.setattr(selection, "gains_by_packing", lambda *_: True)
+    monkeypatch.setattr(selection, "tuned", {})
+    model, x = unet_with_a_head()
+    with gl.options(compute_dtype="float16", workspace_bytes=2**26):  # options for which no plan is remembered
+        before = results(model, x)
+        found = gl.autotune(model, x, candidates=1)
+        assert any("summed" in description for _, description in selection.tuned)
+        assert not any(each.discarded for each in found)
+        assert_same(results(model, x), before)
+    selection.forget_tuning()
