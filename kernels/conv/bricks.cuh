@@ -99,14 +99,21 @@ DEVICE int source_position(const Halo& halo, const Place& corner, const Place& d
     return real ? int(((n * depth + d) * height + h) * width + w) : -1;
 }
 
+// Successive units of a halo have the same positions. So a correlation notes those too, below the distances in the first
+// buffer, whenever the corner has `moved`.
+DEVICE int noted_position(const Halo& halo, const Place& corner, u32 slot, bool moved) {
+    int& note = *reinterpret_cast<int*>(shared_memory() + note_at(halo.slots + WARP + slot));
+    if (moved) note = source_position(halo, corner, noted_distance(slot), slot);
+    return note;
+}
+
 // In each round, every warp starts to copy 32 slots of some of a group's units. Padding, and slots past the last,
-// become zeros. Two lanes copy a slot, so that they read a whole memory sector. Only the SOURCE has its distances noted.
-template <bool SOURCE = true>
-DEVICE void copy_halo(const Halo& halo, const Place& corner, u32 round, u32 target, const Source& array, u32 group, u32 first_unit,
-                      int units) {
+// become zeros. Two lanes copy a slot, so that they read a whole memory sector. `locate` gives a slot's source_position.
+template <class Locate>
+DEVICE void copy_halo(const Halo& halo, u32 round, u32 target, const Source& array, u32 group, u32 first_unit, int units, Locate&& locate) {
     const u32 slot = round * THREADS + fresh(threadIdx.x), lane = threadIdx.x % WARP;
     if (slot / WARP * WARP > halo.slots) return;
-    const int position = source_position(halo, corner, SOURCE ? noted_distance(slot) : distance_of(halo, slot), slot);
+    const int position = locate(slot);
     const int early = __shfl_sync(ALL_LANES, position, lane / 2), late = __shfl_sync(ALL_LANES, position, lane / 2 + WARP / 2);
     target += (slot - lane + lane / 2) * CHUNK_BYTES + lane % 2 * halo.plane_bytes;
     const i64 origin = halo.origin + group * halo.group_bytes + lane % 2 * CHUNK_BYTES;

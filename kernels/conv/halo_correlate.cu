@@ -54,10 +54,14 @@ DEVICE void correlate(const Source& source, const u8* __restrict__ filters, floa
 
     // What is being copied.
     Place corner;
+    bool moved;
     u32 unit, first_filter, filter_runs;
-    const auto locate = [&](u32 brick, const Phase& phase, u32 stage) {
+    const auto locate = [&](u32 brick, u32 phase_number, u32 stage) {
+        const Phase& phase = job.phases[phase_number];
         const u32 outer = stage % job.taps.outer;
-        corner = corner_of(job.halo, first_of(job.bricks, brick), outer / job.taps.outer_height, outer % job.taps.outer_height);
+        moved = job.taps.outer.value > 1 || stage + phase_number == 0;
+        corner = moved ? corner_of(job.halo, first_of(job.bricks, brick), outer / job.taps.outer_height, outer % job.taps.outer_height)
+                       : Place{};
         unit = stage / job.taps.outer, filter_runs = phase.runs;
         first_filter = phase.filter_origin + ((group * stages + stage) * filter_runs * RUN * job.rows + first_row) * UNIT_BYTES;
     };
@@ -66,7 +70,8 @@ DEVICE void correlate(const Source& source, const u8* __restrict__ filters, floa
     const auto copy = [&](const Phase& phase, u32 run, u32 buffer) {
 #pragma unroll 1
         for (u32 round = 0; round < phase.rounds; round++)
-            copy_halo(job.halo, corner, run * phase.rounds + round, buffer + halo_at, source, group, unit, 1);
+            copy_halo(job.halo, run * phase.rounds + round, buffer + halo_at, source, group, unit, 1,
+                      [&](u32 slot) { return noted_position(job.halo, corner, slot, moved); });
 #pragma unroll 1
         for (; run < filter_runs; run += phase.runs)
             unrolled<(RUN * 2 * TILE_M - 1) / THREADS + 1>([&](int i) {
@@ -80,7 +85,7 @@ DEVICE void correlate(const Source& source, const u8* __restrict__ filters, floa
     const Reader reader(job.strips, job.halo.plane_bytes, first_column);
     u32 brick = column % job.sharers, phase_number = 0, ready = shared_base() + FIRST_BUFFER, done = 0;
     note_distances(job.halo);
-    locate(brick, job.phases[0], 0);
+    locate(brick, 0, 0);
 #pragma unroll 1
     for (u32 run = 0; run < job.phases[0].runs; run++) copy(job.phases[0], run, ready);
 
@@ -100,7 +105,7 @@ DEVICE void correlate(const Source& source, const u8* __restrict__ filters, floa
             do {
                 const bool is_last = ++stage == stages, goes_on = !is_last || next_brick < job.bricks.count;
                 const u32 spare = 2 * shared_base() + FIRST_BUFFER + SECOND_BUFFER - ready;
-                locate(is_last ? next_brick : brick, job.phases[is_last ? next_phase : phase_number], is_last ? 0 : stage);
+                locate(is_last ? next_brick : brick, is_last ? next_phase : phase_number, is_last ? 0 : stage);
                 if (stages * job.phase_count <= 2 && done++ > 0) filter_runs = 0;  // each buffer keeps those of one stage
                 await_copies();
 #pragma unroll 1

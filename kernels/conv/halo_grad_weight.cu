@@ -283,12 +283,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     halo_grad_weight(const void* __restrict__ source, const void* __restrict__ gradient, Acc* partials, const Acc* grad_bias,
                      const void* __restrict__ early, const __grid_constant__ HaloReduction job, u32 seam) {
     const auto copy = [&](const Stage& stage, u32 round, u32 buffer) {
-        const auto& [share, first, corner] = stage;
-        copy_halo(job.halo, corner, round, buffer + job.halo_at, {early, source, seam}, share.group, share.first_unit, share.units);
+        const Share& share = stage.share;
+        const Place& first = stage.first;
+        copy_halo(job.halo, round, buffer + job.halo_at, {early, source, seam}, share.group, share.first_unit, share.units,
+                  [&](u32 slot) { return source_position(job.halo, stage.corner, noted_distance(slot), slot); });
         if (IN_PLACE) copy_rows(job, first, round, buffer + TABLE_BYTES, static_cast<const u8*>(gradient), share);
         else
-            copy_halo<false>(job.gradient, first, round, buffer + TABLE_BYTES, {nullptr, gradient, 0}, share.group, share.first_row / UNIT,
-                             (share.rows - 1) / UNIT + 1);
+            copy_halo(job.gradient, round, buffer + TABLE_BYTES, {nullptr, gradient, 0}, share.group, share.first_row / UNIT,
+                      (share.rows - 1) / UNIT + 1,
+                      [&](u32 slot) { return source_position(job.gradient, first, distance_of(job.gradient, slot), slot); });
         const u32 position = round * THREADS + fresh(threadIdx.x);
         if (position >= job.steps * UNIT) return;
         const Cell cell(position, job.gradient.grid);

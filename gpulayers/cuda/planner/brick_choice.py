@@ -76,28 +76,33 @@ def _reducing(
     taken = min(columns // FRAGMENT // inner, ceil_div(channels, FRAGMENT)) * FRAGMENT // tile.unit
     multiples = (1, 1, 1, CHUNK_BYTES // tile.itemsize if tile.in_place else 1)
     multiples = (1, 1, SLIDING_STEPS, tile.unit) if tile.run.slides else multiples
-    most_positions, fitting = min(TABLE_BYTES // 4, tile.buffer_bytes // (rows * tile.itemsize)), {}
+    most_positions, fitting = min(TABLE_BYTES // 4, tile.buffer_bytes // (rows * tile.itemsize)), dict[Sizes, list[Brick]]()
     for shape in geometry.shapes(multiples, most_positions, GROUP) if taken else ():
         if tile.run.slides and shape[3] > tile.unit:  # a step is a whole line
             continue
-        brick, stage_bytes = bricks.shaped(geometry, shape), TABLE_BYTES + gradient_bytes(tile, math.prod(shape))
-        if _fits(tile, brick, stage_bytes + 2 * taken * plane_bytes(brick.slots)):
-            fitting[shape] = brick
+        stage_bytes = TABLE_BYTES + gradient_bytes(tile, math.prod(shape))
+        # A group that spans two lines meets in the banks, unless whole groups of slots lie between them.
+        for gap in (1, GROUP) if shape[3] % GROUP else (1,):
+            brick = bricks.shaped(geometry, shape, gap)
+            if _fits(tile, brick, stage_bytes + 2 * taken * plane_bytes(brick.slots)):
+                fitting.setdefault(shape, []).append(brick)
     units = min(taken, ceil_div(channels, tile.unit))
-    for shape in bricks.fullest(fitting):
-        brick, positions, line_bytes = fitting[shape], math.prod(shape), shape[3] * tile.itemsize
-        line_bytes = _in_sectors(line_bytes) if tile.in_place else line_bytes
-        copied = rows * math.prod(shape[:3]) * line_bytes + units * brick.slots * UNIT_BYTES
+    for brick in (brick for shape in bricks.fullest(fitting) for brick in fitting[shape]):
+        (*others, width), positions = brick.shape, math.prod(brick.shape)
+        line_bytes = _in_sectors(width * tile.itemsize) if tile.in_place else width * tile.itemsize
+        copied = rows * math.prod(others) * line_bytes + units * brick.slots * UNIT_BYTES
         chained = 8 * rows * columns * positions / CHAIN_PRODUCTS
-        cost = stage_cost(
-            tile, device, ceil_div(positions, tile.unit), copied, chained - units * _padding_bytes(geometry, brick)
-        )
-        yield brick, cost * (1.1 if shape[3] % GROUP else 1), taken  # a group that spans two lines meets in the banks
+        steps = ceil_div(positions, tile.unit)
+        cost = stage_cost(tile, device, steps, copied, chained - units * _padding_bytes(geometry, brick))
+        # Of the groups, the share that span lines, or else planes.
+        stretch = width if (brick.sides[3].slots - width) % GROUP else width * others[2]
+        spanning = min(1, (GROUP - math.gcd(stretch, GROUP)) / stretch)
+        yield brick, cost * (1 + 0.3 * spanning), taken
 
 
 def _fits(tile: Tile, brick: Brick, stage_bytes: int) -> bool:
-    """Each buffer also holds half of the notes on the slots."""
-    return stage_bytes + 4 * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
+    """A buffer also holds half of the notes on the slots' distances, and in a correlation those on their positions."""
+    return stage_bytes + (4 if tile.reduces else 8) * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
 
 
 def _padding_bytes(geometry: Geometry, brick: Brick) -> float:

@@ -116,12 +116,13 @@ class Geometry(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def shaped(geometry: Geometry, shape: Sizes, line_multiple: int = 1) -> Brick:
+    """From the end of one of its lines to the start of the next lie a multiple of `line_multiple` slots."""
     axes, runs = geometry.axes, (Run(), Run(), geometry.run)
     *sides, line = (
         _side(axis if index >= geometry.outer else axis._replace(taps=1), length, geometry.spacing(index), run)
         for index, (axis, length, run) in enumerate(zip(axes, shape[1:], runs, strict=True))
     )
-    sides.append(line._replace(slots=round_up(line.slots, line_multiple)))
+    sides.append(line._replace(slots=line.length + round_up(line.slots - line.length, line_multiple)))
     along = zip(axes, sides, strict=True)
     reach = max(side.width * side.step + (side.slots - 1) // side.width * axis.dilation for axis, side in along)
     outer = tuple(axis.taps if index < geometry.outer else 1 for index, axis in enumerate(axes[:2]))
