@@ -111,6 +111,16 @@ def test_taps_that_do_not_fit_have_halos_of_their_own(device, pass_name, kernel,
     support.assert_right(problem, pass_name, "float16", plan)
 
 
+def test_gaps_between_short_lines_keep_their_slots_in_different_banks(device):
+    problem = support.problem_of((2, 16, 2, 14, 14), (16, 16, 3, 3, 3), padding=1)
+    request = support.request_of(problem, "grad_weight", "float16")
+    plans = (plan for plan in planner.halo_plans(request, device) if not plan.tile.run.slides)
+    (job,) = planner.jobs_of(request, plan := next(plans), device)
+    line = job.brick(job.phases[0]).sides[3]
+    assert (line.length, line.slots) == (14, 22)
+    support.assert_right(problem, "grad_weight", "float16", plan)
+
+
 @pytest.mark.parametrize("workspace", [2**28, 60_000])
 @pytest.mark.parametrize(("kernel", "padding"), [((3, 3, 3), 1), ((2, 4, 3), (0, 1, 1)), ((3, 1, 3), (2, 0, 1))])
 def test_one_launch_takes_all_phases(device, kernel, padding, workspace):

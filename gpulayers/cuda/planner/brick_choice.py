@@ -76,7 +76,10 @@ def _reducing(
     taken = min(columns // FRAGMENT // inner, ceil_div(channels, FRAGMENT)) * FRAGMENT // tile.unit
     multiples = (1, 1, 1, CHUNK_BYTES // tile.itemsize if tile.in_place else 1)
     multiples = (1, 1, SLIDING_STEPS, tile.unit) if tile.run.slides else multiples
-    most_positions, fitting = min(TABLE_BYTES // 4, tile.buffer_bytes // (rows * tile.itemsize)), dict[Sizes, list[Brick]]()
+    most_positions, fitting = (
+        min(TABLE_BYTES // 4, tile.buffer_bytes // (rows * tile.itemsize)),
+        dict[Sizes, list[Brick]](),
+    )
     for shape in geometry.shapes(multiples, most_positions, GROUP) if taken else ():
         if tile.run.slides and shape[3] > tile.unit:  # a step is a whole line
             continue
@@ -102,7 +105,9 @@ def _reducing(
 
 def _fits(tile: Tile, brick: Brick, stage_bytes: int) -> bool:
     """A buffer also holds half of the notes on the slots' distances, and in a correlation those on their positions."""
-    return stage_bytes + (4 if tile.reduces else 8) * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
+    return (
+        stage_bytes + (4 if tile.reduces else 8) * (brick.slots + 32) <= tile.buffer_bytes and brick.reach < _MOST_REACH
+    )
 
 
 def _padding_bytes(geometry: Geometry, brick: Brick) -> float:
