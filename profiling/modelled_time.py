@@ -31,6 +31,8 @@ _HEADER = ["Layer", "Bound, us", "Limit, us", "Ratio", "Global traffic, GB", "DR
 _NARROW = [
     (Case("3x3x3", 16, [3, 3, 3], 1, 1, 1, 1, [2, 16, 128, 128, 128], []), None),
     (Case("7x7x7 stem", 32, [7, 7, 7], 1, 3, 1, 1, [2, 1, 64, 64, 64], []), 6),
+    (Case("7x7x7 stem, stride 2", 64, [7, 7, 7], [1, 2, 2], 3, 1, 1, [8, 3, 16, 112, 112], []), 6),
+    (Case("3x3 in 32 groups", 256, [3, 3], 1, 1, 1, 32, [64, 256, 28, 28], []), 15),
     (Case("3x3x3 in 32 groups", 256, [3, 3, 3], 1, 1, 1, 32, [8, 256, 8, 28, 28], []), 15),
 ]
 _NARROW_HEADER = ["Layer", "Sizes", "Bound, us", "Limit, us", "Output", "Input gradient", "Weight gradient", "Target"]
