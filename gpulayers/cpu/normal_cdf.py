@@ -15,6 +15,7 @@ from ..core.dtypes import DType
 _LOWEST, _HIGHEST = -39, 9
 _NODES_PER_UNIT = 2048
 _STEP = 1 / _NODES_PER_UNIT
+_INDEX_BITS = 2**17 - 1
 
 
 def normal_cdf(x: Array) -> Array:
@@ -24,7 +25,11 @@ def normal_cdf(x: Array) -> Array:
     """
     steps = x.clip(_LOWEST, _HIGHEST)
     steps *= _NODES_PER_UNIT
-    nearest = np.rint(steps)
+    # Adding a number whose last bit is worth 1 rounds to a node, and leaves that node's index in the low bits.
+    rounder = 2 ** np.finfo(x.dtype).nmant - _LOWEST * _NODES_PER_UNIT
+    nearest = steps + rounder
+    index = nearest.view(f"i{x.itemsize}") & _INDEX_BITS
+    nearest -= rounder
     width = steps - nearest
     exponent = np.square(np.add(steps, nearest, out=steps), out=steps)
     exponent *= -(_STEP**2) / 8  # -middle^2 / 2
@@ -33,8 +38,7 @@ def normal_cdf(x: Array) -> Array:
     result = np.exp(exponent, out=exponent)
     result *= width
     result *= _STEP / math.sqrt(2 * math.pi)
-    nearest -= _LOWEST * _NODES_PER_UNIT
-    result += _table(x.dtype).take(nearest.astype(np.intp), out=width, mode="clip")  # NaN gives any index
+    result += _table(x.dtype).take(index, out=width, mode="wrap")  # NaN gives any index
     return result
 
 
