@@ -238,21 +238,28 @@ def _flatten(box: tuple[slice, ...], shape: Sizes, axis: int) -> tuple[slice, ..
     return (*box[:axis], slice(first, last + 1, box[-1].step))
 
 
+def meeting(window: Window, axis: int, tap: int) -> tuple[slice, slice] | None:
+    """On one axis, the outputs at which this tap meets the input, and the inputs that it meets. None if none."""
+    size, stride = window.input[axis], window.stride[axis]
+    offset = tap * window.dilation[axis] - window.before[axis]
+    first, end = max(0, ceil_div(-offset, stride)), min(window.output[axis], ceil_div(size - offset, stride))
+    if first >= end:
+        return None
+    return slice(first, end), slice(first * stride + offset, (end - 1) * stride + offset + 1, stride)
+
+
 def _runs(window: Window, axis: int, adding: bool) -> list[_Run]:
-    size, taps, stride, dilation = window.input[axis], window.kernel[axis], window.stride[axis], window.dilation[axis]
+    taps, stride, dilation = window.kernel[axis], window.stride[axis], window.dilation[axis]
     # One addition must not meet a voxel twice, so its taps stay within one stride.
     longest = 1 if taps <= _FEW_TAPS else ceil_div(stride, abs(dilation)) if adding else taps
     runs: list[_Run] = []
     for tap in range(taps):
-        offset = tap * dilation - window.before[axis]
-        first, end = max(0, ceil_div(-offset, stride)), min(window.output[axis], ceil_div(size - offset, stride))
-        if first >= end:
+        if not (found := meeting(window, axis, tap)):
             continue
-        if runs and runs[-1].outputs == slice(first, end) and runs[-1].taps.stop == tap < runs[-1].taps.start + longest:
+        if runs and runs[-1].outputs == found[0] and runs[-1].taps.stop == tap < runs[-1].taps.start + longest:
             runs[-1] = runs[-1]._replace(taps=slice(runs[-1].taps.start, tap + 1))
         else:
-            inputs = slice(first * stride + offset, (end - 1) * stride + offset + 1, stride)
-            runs.append(_Run(slice(tap, tap + 1), slice(first, end), inputs))
+            runs.append(_Run(slice(tap, tap + 1), *found))
     return runs
 
 

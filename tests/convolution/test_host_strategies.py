@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import gpulayers as gl
 from gpulayers.core import tracing
 from gpulayers.cpu import columns, conv, threads
+from gpulayers.cpu.conv import by_tap
 from gpulayers.cpu.conv import pieces as conv_blocks
 from gpulayers.cpu.conv import products as conv_products
 from gpulayers.cpu.conv import strategies as conv_strategies
@@ -82,6 +83,13 @@ def stacked(axes):
         yield
 
 
+@contextlib.contextmanager
+def tap_by_tap():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(by_tap, "_is_faster", lambda _: True)
+        yield
+
+
 def spans_of(geometry, dtype="float32"):
     token = tracing.recording.set(spans := [])
     try:
@@ -102,6 +110,27 @@ def test_every_strategy_matches_a_plain_loop(axes, geometry, dtype, workspace):
     with stacked(axes), gl.options(workspace_bytes=workspace):
         assert_matches_reference(geometry, dtype)
         assert_layer_matches_reference(geometry, dtype)
+
+
+@settings(max_examples=60)
+@given(geometries(KERNELS, most_channels=3), st.sampled_from(["float64", "float32", "float16", "complex128"]))
+def test_a_product_for_each_tap_matches_a_plain_loop(geometry, dtype):
+    with tap_by_tap():
+        assert_matches_reference(geometry, dtype)
+        assert_layer_matches_reference(geometry, dtype)
+
+
+def test_a_wide_layer_leaves_out_the_taps_in_its_padding_if_the_workspace_allows():
+    geometry = layer((2, 128, 16, 16), 128, (3, 3), padding=12, dilation=12)
+    spans = spans_of(geometry)
+    assert [span.algorithm for span in spans if span.parent is None] == ["by_tap"] * 3
+    assert sum(span.flops for span in spans if span.phase == "gemm") == 3 * problem_of(geometry).flops // 4
+    weights = 2 * 4 * math.prod(geometry.weight_shape)
+    for workspace, is_used in (2**21, True), (2**20, False):
+        with gl.options(workspace_bytes=workspace):
+            assert (spans_of(geometry)[0].algorithm == "by_tap") == is_used
+    with gl.options(workspace_bytes=2**21):
+        assert peak_scratch(geometry, "float32") <= 2**21 + weights
 
 
 @pytest.mark.sweep
@@ -240,7 +269,7 @@ def test_many_tiny_samples_share_their_products():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("axes", STACKINGS, ids=str)
+@pytest.mark.parametrize("axes", [*STACKINGS, "by_tap"], ids=str)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_bad_voxel_reaches_only_what_depends_on_it(stride, axes, poison):
     geometry = layer((2, 2, 4, 6, 6), 2, (3, 3, 3), stride=stride)
@@ -250,7 +279,7 @@ def test_a_bad_voxel_reaches_only_what_depends_on_it(stride, axes, poison):
     with np.errstate(all="ignore"):
         y, _, dw, _ = conv_with_gradients(bad_x, weight, bias, grad_output, **geometry.settings)
         dx = conv_with_gradients(x, weight, bias, bad_gradient, **geometry.settings)[1]
-    with stacked(axes):
+    with tap_by_tap() if axes == "by_tap" else stacked(axes):
         actual_y, _, actual_dw, _ = as_a_layer(geometry, bad_x, weight, bias, grad_output)
         actual_dx = as_a_layer(geometry, x, weight, bias, bad_gradient)[1]
     for actual, expected in (actual_y, y), (actual_dx, dx), (actual_dw, dw):

@@ -27,6 +27,7 @@ from tests.convolution.test_host_strategies import (
     operands,
     peak_scratch,
     stacked,
+    tap_by_tap,
 )
 from tests.support.reference import assert_close
 from tests.support.threads import blas_threads, sharing_the_smallest_work, three_threads
@@ -56,6 +57,12 @@ def bits(arrays):
 def test_shared_work_matches_a_plain_loop(whole_blocks, geometry, axes, dtype, workspace):
     with sharing_the_smallest_work(whole_blocks), stacked(axes), gl.options(workspace_bytes=workspace):
         assert_layer_matches_reference(geometry, dtype)
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (1, 3)], ids=["whole taps", "steps"])
+def test_shared_taps_match_a_plain_loop(kernel):
+    with sharing_the_smallest_work(True), tap_by_tap():
+        assert_layer_matches_reference(layer((2, 6, 7, 8), 4, kernel, padding=3, dilation=3, groups=2), "float64")
 
 
 @pytest.mark.parametrize(

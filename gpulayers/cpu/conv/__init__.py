@@ -1,13 +1,14 @@
 """Convolution in NumPy. Problems are not empty.
 
 `strategies` explains how a convolution becomes unfolding, a matrix product and folding. Here those three steps run
-for one block of `pieces` after another, so the columns stay in the cache and within `workspace_bytes`.
+for one block of `pieces` after another, so the columns stay in the cache and within `workspace_bytes`. Only wide layers
+that read much padding take another way, `by_tap`.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from ...specs.windows import ConvProblem, Sizes, Window
 from .. import bias as bias_sums
 from .. import threads
 from ..blocks import blocks as flat_blocks
+from . import by_tap
 from .pieces import Cut, Side, Target, blocks, column_blocks, over_box, positions_meeting
 from .products import ProductSum
 from .strategies import Strategy, choose, stacking
@@ -39,15 +41,18 @@ class _Layout(NamedTuple):
     flops: int
     elements: int
 
-    @contextlib.contextmanager
-    def running(self, phase: str, operand: Array) -> Iterator[None]:
-        moved, name = self.elements * operand.itemsize, self.strategy.name
-        span = Span(phase, False, flops=self.flops, bytes_moved=moved, algorithm=name, dtype=operand.dtype)
-        with span, threads.sharing(self.flops // 2):
-            yield
+    def running(self, phase: str, operand: Array) -> contextlib.AbstractContextManager[None]:
+        return _running(phase, self.strategy.name, operand, self.flops, self.elements)
 
     def matrices(self, weight: Array) -> Array:
         return self.strategy.as_matrices(weight.reshape(self.weight_shape), self.input_by_group[1])
+
+
+@contextlib.contextmanager
+def _running(phase: str, name: str, operand: Array, flops: int, elements: int) -> Iterator[None]:
+    span = Span(phase, False, flops=flops, bytes_moved=elements * operand.itemsize, algorithm=name, dtype=operand.dtype)
+    with span, threads.sharing(flops // 2):
+        yield
 
 
 @cached
@@ -71,6 +76,8 @@ def _layout(
 
 @np.errstate(all="ignore")
 def forward(problem: ConvProblem, x: Array, weight: Array, bias: Array | None, measures: bool = False) -> Array:
+    if by_tap.suits(problem, x.dtype):
+        return _by_tap("conv", by_tap.forward, problem, x, weight, bias).reshape(problem.output_shape)
     y, layout = np.empty(problem.output_shape, x.dtype), _layout(problem, output=True)
     _output(layout, y, x, weight, bias)
     if layout.strategy.has_zero_taps and not _is_finite(y):
@@ -84,7 +91,14 @@ def backward(
 ) -> tuple[Array | None, Array | None, Array | None]:
     """The gradients of the input (given `weight`), the weight (given `x`) and bias; the last two as accumulators."""
     dx = dw = db = None
-    if x is not None:
+    if by_tap.suits(problem, grad_output.dtype):
+        if weight is not None:
+            dx = _by_tap("conv_grad_input", by_tap.grad_input, problem, grad_output, weight).reshape(
+                problem.input_shape
+            )
+        if x is not None:
+            dw = _by_tap("conv_grad_weight", by_tap.grad_weight, problem, grad_output, x).reshape(problem.weight_shape)
+    elif x is not None:
         # A half type's input gradient is made in sections, whose columns overlap and so cannot be shared.
         shares = weight is not None and not dtypes.is_half(x.dtype)
         layout = _layout(problem, grad_input=shares, grad_weight=True)
@@ -101,6 +115,11 @@ def backward(
     if with_bias:
         db = bias_sums.gradient(grad_output.reshape(problem.batch, problem.filters, -1))
     return dx, dw, db
+
+
+def _by_tap(phase: str, run: Callable[..., Array], problem: ConvProblem, *operands: Array | None) -> Array:
+    with _running(phase, "by_tap", operands[0], problem.flops, problem.elements):
+        return run(problem.as_3d(), *operands)
 
 
 def _is_finite(array: Array) -> bool:

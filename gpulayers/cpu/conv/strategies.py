@@ -71,26 +71,26 @@ class Strategy(NamedTuple):
             weight[self.real_taps] = given
         rows = weight.reshape(len(weight), -1)
         if self.stacked:
-            rows = _reordered(rows, _orders(weight.shape[1], self.over_output.kernel, self.over_input.kernel)[0])
+            rows = reordered(rows, orders(weight.shape[1], self.over_output.kernel, self.over_input.kernel)[0])
         return widened(rows).reshape(groups, len(weight) // groups * self.over_output.taps, -1)
 
     def as_weight(self, matrices: Array, shape: Sizes) -> Array:
         """The inverse of `as_matrices`."""
         rows = matrices.reshape(shape[0], -1)
         if self.stacked:
-            rows = _reordered(rows, _orders(shape[1], self.over_output.kernel, self.over_input.kernel)[1])
+            rows = reordered(rows, orders(shape[1], self.over_output.kernel, self.over_input.kernel)[1])
         return np.ascontiguousarray(rows.reshape(*shape[:2], *self.filled_kernel)[self.real_taps])
 
 
 @functools.lru_cache(maxsize=64)
-def _orders(channels: int, output_taps: Sizes, input_taps: Sizes) -> tuple[Array, Array]:
+def orders(channels: int, output_taps: Sizes, input_taps: Sizes) -> tuple[Array, Array]:
     """The indices that turn one filter into its rows of the matrix, and back."""
     by_axis = (channels, *(size for pair in zip(output_taps, input_taps, strict=True) for size in pair))
     order = np.arange(math.prod(by_axis)).reshape(by_axis).transpose(_BY_SIDE).ravel()
     return order, order.argsort()
 
 
-def _reordered(rows: Array, order: Array) -> Array:
+def reordered(rows: Array, order: Array) -> Array:
     """rows[:, order]. A transposing copy would move only a few taps at a time."""
     out = np.empty(rows.shape, rows.dtype)
     threads.split(lambda part: rows[part].take(order, 1, out[part], "clip"), len(rows), rows.size * _REORDER_WEIGHT)
