@@ -39,12 +39,28 @@ _Adjoint = Callable[[Array, Array], Array]
 class Convolution(Protocol):
     """Problems are not empty. Of complex operands, a backend conjugates `x` in `backward`, and nothing else.
 
-    On a GPU, `x` and `grad_output` may be pending. `measures` is a wish, which only a GPU can grant.
+    On a GPU, `x` and `grad_output` may be pending, and there may be a `receiver`. `measures` is a wish, which only a
+    GPU can grant.
     """
 
-    def forward(self, problem: ConvProblem, x: Array, weight: Array, bias: Array | None, measures: bool) -> Any: ...
+    def forward(
+        self,
+        problem: ConvProblem,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        measures: bool,
+        receiver: Receiver | None,
+    ) -> Any: ...
     def backward(
-        self, problem: ConvProblem, grad_output: Array, *, weight: Array | None, x: Array | None, with_bias: bool
+        self,
+        problem: ConvProblem,
+        grad_output: Array,
+        *,
+        weight: Array | None,
+        x: Array | None,
+        with_bias: bool,
+        receiver: Receiver | None,
     ) -> tuple[Array | None, Array | None, Array | None]: ...
 
 
@@ -253,11 +269,7 @@ def convolve(
         return namespace(x).empty(problem.output_shape, x.dtype)
     if get_options().algorithm == "fft":
         return fourier.forward(problem, computed(x), weight, bias)
-    if receiver:
-        from ..cuda.ops import conv as cuda
-
-        return cuda.forward(problem, x, weight, bias, measures, receiver)
-    return _backends.of(x).forward(problem, x, weight, bias, measures)
+    return _backends.of(x).forward(problem, x, weight, bias, measures, receiver)
 
 
 def gradients(
@@ -291,11 +303,9 @@ def gradients(
             None if x is None else fourier.grad_weight(problem, grad_output, x),
             bias_gradient(grad_output, 1) if with_bias else None,
         )
-    if receiver:
-        from ..cuda.ops import conv as cuda
-
-        return cuda.backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias, receiver=receiver)
-    return _backends.of(grad_output).backward(problem, grad_output, weight=weight, x=x, with_bias=with_bias)
+    return _backends.of(grad_output).backward(
+        problem, grad_output, weight=weight, x=x, with_bias=with_bias, receiver=receiver
+    )
 
 
 def _require_output_shape(problem: ConvProblem, grad_output: Array) -> None:

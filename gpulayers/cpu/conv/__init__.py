@@ -75,7 +75,9 @@ def _layout(
 
 
 @np.errstate(all="ignore")
-def forward(problem: ConvProblem, x: Array, weight: Array, bias: Array | None, measures: bool = False) -> Array:
+def forward(
+    problem: ConvProblem, x: Array, weight: Array, bias: Array | None, measures: bool = False, receiver: object = None
+) -> Array:
     if by_tap.suits(problem, x.dtype):
         return _by_tap("conv", by_tap.forward, problem, x, weight, bias).reshape(problem.output_shape)
     y, layout = np.empty(problem.output_shape, x.dtype), _layout(problem, output=True)
@@ -87,7 +89,13 @@ def forward(problem: ConvProblem, x: Array, weight: Array, bias: Array | None, m
 
 @np.errstate(all="ignore")
 def backward(
-    problem: ConvProblem, grad_output: Array, *, weight: Array | None, x: Array | None, with_bias: bool
+    problem: ConvProblem,
+    grad_output: Array,
+    *,
+    weight: Array | None,
+    x: Array | None,
+    with_bias: bool,
+    receiver: object = None,
 ) -> tuple[Array | None, Array | None, Array | None]:
     """The gradients of the input (given `weight`), the weight (given `x`) and bias; the last two as accumulators."""
     dx = dw = db = None

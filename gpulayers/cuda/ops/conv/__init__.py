@@ -43,7 +43,7 @@ def forward(
     if type(x) is Pending and problem.filters <= head.MOST_FILTERS and _is_head(problem, x):
         with _head_span(problem, "forward", x.dtype):
             return head.forward(x.terms[0], weight, bias)
-    return _run(problem, "forward", x, weight, bias, measures, receiver)
+    return _run(problem, "forward", get_options(), x, weight, bias, measures, receiver)
 
 
 def backward(
@@ -71,14 +71,14 @@ def backward(
     if totals_first:
         grad_output.wants_totals = True
     if x is not None:  # first, so that its scratch memory is free again when dx is allocated
-        dw, db = _run(problem, "grad_weight", x, grad_output, with_bias)
+        dw, db = _run(problem, "grad_weight", options, x, grad_output, with_bias)
     if totals_first and grad_output.totals is not None:
         db = bias_kernels.gradient(grad_output.totals)
     if with_bias and db is None:
         values = grad_output.array() if type(grad_output) is Pending else grad_output
         db = bias_kernels.gradient(values.reshape(problem.batch, problem.filters, -1))
     if weight is not None:
-        dx = _run(problem, "grad_input", grad_output, weight, None, False, receiver)
+        dx = _run(problem, "grad_input", options, grad_output, weight, None, False, receiver)
     return dx, dw, db
 
 
@@ -95,13 +95,14 @@ def _head_span(problem: ConvProblem, pass_name: str, dtype: DType, passes: int =
 def _run(
     problem: ConvProblem,
     pass_name: str,
+    options: Options,
     first: Any,
     second: Any,
     bias: Any,
     measures: bool = False,
     receiver: Receiver | None = None,
 ) -> Any:
-    options, dtype, chooser = get_options(), first.dtype, selection.chooser.get()
+    dtype, chooser = first.dtype, selection.chooser.get()
     operands = [first, second] if pass_name == "grad_weight" else [first]
     # Tuning unfolds, so it must be asked about packed passes even where it has made large arrays of their operands.
     is_pending = Pending in map(type, operands)
