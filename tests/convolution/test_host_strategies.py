@@ -249,6 +249,13 @@ def test_merged_and_interleaved_taps_are_exact_on_small_integers(window, workspa
         np.testing.assert_array_equal(*pair)
 
 
+@pytest.mark.parametrize("workspace", [1, 1000, 2000, 4000, 8000])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2, 3), (1, 1, 3, 5, 9)])
+def test_a_strided_fold_into_parts_of_rows(shape, workspace):
+    with stacked(()), gl.options(workspace_bytes=workspace):
+        assert_layer_matches_reference(layer(shape, 1, (4, 4, 4), stride=2, padding=2), "float64")
+
+
 def test_folding_leaves_the_callers_columns_alone(rng):
     entries = rng.standard_normal((1, 27, 64))
     kept = entries.copy()

@@ -46,7 +46,9 @@ def set_to_fold(voxels: Array, columns: Array, window: Window, bias: Array | Non
 def add_fold(voxels: Array, columns: Array, window: Window, *, onto_zeros: bool) -> None:
     """voxels += fold(columns), after the earlier blocks. `onto_zeros` says that each tap meets a zero of its own."""
     with unbuffered():
-        merged, window = _interleave(*_interleave(*_merge_taps(columns, window), 2), 1)
+        merged, window = _interleave(*_merge_taps(columns, window), 2)
+        if voxels.strides[-2] == voxels.shape[-1] * voxels.itemsize:  # whole rows, which are then added as one run
+            merged, window = _interleave(merged, window, 1)
         is_scratch = np.may_share_memory(merged, columns)  # which the next block will overwrite
         if onto_zeros:
             fold_into(voxels, merged.transpose(SAMPLES_FIRST), window, is_zero=True)
@@ -71,7 +73,7 @@ def _store(voxels: Array, columns: Array, window: Window, bias: Array | None) ->
     entries = columns.transpose(SAMPLES_FIRST)
     if window.is_pointwise and bias is None:
         voxels[...] = entries[ONLY_TAP]
-    elif window.is_pointwise:
+    elif window.is_pointwise and bias is not None:
         np.add(entries[ONLY_TAP], bias, out=voxels)
     else:
         if not covers_once(window):
@@ -113,7 +115,7 @@ def _interleave(columns: Array, window: Window, axis: int) -> tuple[Array, Windo
         return columns, window
     shape, later = list(columns.shape), [slice(None)] * (2 - axis)
     shape[axis - 7], shape[axis - 3] = 1, count * stride
-    joined = np.empty(shape, columns.dtype)
+    joined: Array = np.empty(shape, columns.dtype)
     for tap in range(stride):
         copy(joined[..., tap::stride, *later], columns[..., tap : tap + 1, *later, :, :, :, :])
     return joined, _changed(window, axis, output=count * stride, kernel=1, stride=1)
