@@ -1,8 +1,8 @@
 """The two matrix products of a convolution, in the forms that BLAS does fastest. The first axis counts groups.
 
 BLAS repacks both operands of a product before it multiplies. With few channels, that takes a third of the time or more.
-But for AVX-512, OpenBLAS has kernels that multiply small matrices where they lie. So there a product is cut into tiles,
-all of which go to NumPy as one batch.
+But for AVX-512, OpenBLAS has kernels that multiply small matrices where they lie. So there a thin product is cut into
+tiles, all of which go to NumPy as one batch.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from ..matmul import split_product
 
 # What OpenBLAS takes as small: the multiply-adds, and the results if the second operand is transposed.
 _SMALL_WORK, _SMALL_RESULTS = 1_000_000, 1200
-# Up to this size, the weight's gradient stays in a core's own cache. Beyond it, repacking costs little.
-_MOST_TILED_BYTES = 600_000
+# For a larger weight gradient than this, repacking costs less than it saves.
+_MOST_TILED_BYTES = 2**17
 # Those kernels make tiles of the weight's gradient from pieces of 6 by 4, and others from rows of 64.
 _ROWS, _COLUMNS, _STRIP = 6, 4, 64
-_TILE_COLUMNS = 48
+_TILE_COLUMNS = 32
 
 
 def multiply(matrix: Array, columns: Array, out: Array) -> None:
