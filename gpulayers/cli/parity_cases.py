@@ -61,6 +61,9 @@ def _convolutions(device: Device) -> Iterator[Case]:
     def depthwise() -> gl.Module:
         return gl.Conv3d(3, 3, 3, padding=1, groups=3)
 
+    def folded() -> gl.Module:
+        return gl.Sequential(layer := dense(), gl.BatchNorm3d(len(layer.weight)), gl.SiLU()).eval()
+
     def strided() -> gl.Module:
         return gl.Conv2d(9, 10, 3, 2, 1)
 
@@ -77,6 +80,7 @@ def _convolutions(device: Device) -> Iterator[Case]:
             ("halo", "two phases", strided, (2, 9, 5, 16), "float16"),
             ("lines", "3-D", dense, (1, 32, 2, 3, 32), "float16"),
             ("lines", "strided", strided, (2, 9, 5, 15), "bfloat16"),
+            ("lines", "folded norm", folded, (1, 32, 2, 3, 32), "float16"),
             ("gemm", "patches", lambda: gl.Conv2d(3, 20, 4, 4), (2, 3, 8, 12), "float16"),
             ("direct", "depthwise", depthwise, (1, 3, 3, 5, 9), "float32"),
             ("direct", "unrolled", depthwise, (1, 3, 32, 64, 104), "float32"),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any, TypeGuard
 
 from ..core.arrays import Array, Place
 from ..core.tracing import Span
 from ..specs.activations import Function
-from ..specs.pending import Packed, Pending, Receiver, Term, sample_step, unpacked
+from ..specs.pending import Packed, Pending, Receiver, Term, Waiting, sample_step, unpacked
 from . import normalization, tables
 
 # Without a normalization before them, only these are worth computing again in the backward pass.
@@ -21,6 +22,20 @@ def of_gradient(x: Array) -> Array | Pending:
 
 def described(term: Term) -> Pending:
     return Pending(term.x.shape, term.x.dtype, (term,), _computed)
+
+
+def folded(x: Pending, **steps: Any) -> Pending:
+    """For an x that `can_fold`: its value after further steps, which are fields of a `Term`."""
+    value = Pending(x.shape, x.dtype, (x.terms[0]._replace(**steps),), x.compute)
+    value.origin = x.origin
+    return value
+
+
+def can_fold(x: Array | Pending, normalizing: bool) -> TypeGuard[Pending]:
+    """Whether the convolution that makes x can also normalize it with constants, or else activate it."""
+    if type(x) is not Pending or type(x.compute) is not Waiting:
+        return False
+    return not x.terms[0].has_steps if normalizing else x.terms[0].function is None
 
 
 def activated(x: Pending, function: Function) -> Term | None:

@@ -22,13 +22,15 @@ class Activation(Module):
     """A function of each element on its own."""
 
     _kind: ClassVar[str]
-    _takes_pending = True
+    _takes_pending = _folds = True
 
     def _function(self) -> Function:
         return Function(self._kind)
 
     def compute(self, x: Array | Pending) -> tuple[Array | Pending, Term | tuple[Array, Function]]:
         function = self._function()
+        if fusion.can_fold(x, normalizing=False):
+            return fusion.folded(x, function=function), x.terms[0]
         if type(x) is Pending and (term := fusion.activated(x, function)):
             return fusion.described(term), term
         y, kept = activation.activate(function, computed(x))

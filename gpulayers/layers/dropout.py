@@ -39,7 +39,7 @@ class Dropout(Module):
     _seeded_by: np.random.RandomState | None  # the generator that `gl.seed` had made when the masks last started
     _key: int  # as in `random_state`, but on the host
     _copies = 0
-    _takes_pending = True
+    _takes_pending = _folds = True
     _parity_case = (0.2,), (2, 9, 5)
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:

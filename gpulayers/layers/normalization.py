@@ -18,7 +18,7 @@ from ..init import Ones, Zeros
 from ..module.layouts import Shape
 from ..module.module import Module
 from ..module.slots import mark_changed
-from ..specs.pending import GradientSums, Pending, Term, computed
+from ..specs.pending import GradientSums, Pending, Term, computed, first_array
 from ..specs.reach import POINTWISE, Reach
 from ..specs.windows import MOST_EXTENT, batched_shape
 
@@ -34,7 +34,7 @@ class _Saved(NamedTuple):
 class Normalization(Module):
     """(x - mean) / sqrt(variance + eps) * weight + bias. Statistics and the arithmetic are at least float32."""
 
-    _normalizes = _takes_pending = True
+    _normalizes = _takes_pending = _folds = True
     _adjustable: ClassVar = {
         "eps": functools.partial(checks.real, least=LEAST_EPS),
         "momentum": lambda name, value: None if value is None else checks.real(name, value, 0, 1),
@@ -62,12 +62,16 @@ class Normalization(Module):
     def compute(self, x: Array | Pending) -> tuple[Array | Pending, _Saved]:
         is_batched = len(self._batched(x.shape)) == x.ndim
         may_wait = is_batched and type(x) is Pending
-        partials, x = x.moments if may_wait else None, computed(x)
+        folds = may_wait and not self._uses_own_statistics and fusion.can_fold(x, normalizing=True)
+        given, partials, x = x, x.moments if may_wait else None, first_array(x) if folds else computed(x)
         batch = x if is_batched else x[None]
         if not x.size:
             return x, _Saved(Term(batch), False, False)
         (mean, variance, set_size), wide = self._statistics(batch, partials), dtypes.accumulator(x.dtype)
         weight, bias = self._cast("weight", wide, to_save=True), self._cast("bias", wide, to_save=may_wait)
+        if folds:
+            y = fusion.folded(given, mean=mean, variance=variance, eps=self.eps, weight=weight, bias=bias)
+            return y, _Saved(y.terms[0], False, True)
         term = Term(
             batch, mean, variance, self.eps, weight, bias, sums=GradientSums() if may_wait and set_size else None
         )

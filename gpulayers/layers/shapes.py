@@ -23,7 +23,7 @@ class _Reshaping(Module):
 class Identity(Module):
     """Passes on an array of any shape."""
 
-    _takes_pending = True
+    _takes_pending = _folds = True
 
     def compute(self, x: Array) -> tuple[Array, None]:
         return x, None

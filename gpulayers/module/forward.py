@@ -27,7 +27,7 @@ from ..core.settings import get_options
 from ..core.tracing import Span
 from ..core.trees import Tree
 from ..functional.casting import converted
-from ..specs.pending import Origin, Pending, computed, first_array
+from ..specs.pending import Origin, Pending, computed, first_array, launched
 from . import layouts, samples, slots
 from .backward import LayerUse, bytes_of, require_no_argument, unfrozen
 from .copies import Copies
@@ -224,6 +224,7 @@ class ForwardPass:
             guarded = guarded | memory.owners([computed(each) for each in given if type(each) is not Tracked])
         could_fuse = layer._takes_pending and result is None and self.place.device is not None
         if could_fuse and not (self.finishes and layer is self._model) and self._may_fuse(arrays, wanted, use, guarded):
+            arrays = arrays if layer._folds else list(map(launched, arrays))
             inputs: Tree = list(map(_as_pending, arrays, wanted, [use is not None] * len(arrays)))
         else:
             inputs = list(map(dense, map(computed, arrays) if Pending in map(type, arrays) else arrays, wanted))

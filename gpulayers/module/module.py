@@ -64,6 +64,7 @@ class Module(children.Child):
     _multiplies: ClassVar[bool] = False  # it gains from a half type although it has no parameters
     _normalizes: ClassVar[bool] = False  # its input must not be rounded to a half type
     _takes_pending: ClassVar[bool] = False  # it may be given pending values, and then return some; see docs/fusion.md
+    _folds: ClassVar[bool] = False  # it also takes one that is `Waiting`
     _takes_addend: ClassVar[bool] = False  # it also has a `_gradients_onto` that saves a pass over memory
     _adjustable: ClassVar[Mapping[str, Callable[[str, Any], Any]]] = {}  # settings that may be assigned, with checks
     # (arguments, input shape) with which `gpulayers check` compares an exported layer's kernels with NumPy.

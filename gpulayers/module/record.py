@@ -30,6 +30,7 @@ class Layer(Protocol):
     _multiplies: ClassVar[bool]
     _normalizes: ClassVar[bool]
     _takes_pending: ClassVar[bool]
+    _folds: ClassVar[bool]
     _takes_addend: ClassVar[bool]
     inference_only: bool
     w_regularizer: L1L2Regularizer | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..core.arrays import ALIGNMENT, Array, namespace
 from ..core.dtypes import DType, accumulator
-from ..core.tracing import Timers
+from ..core.tracing import Span, Timers
 from .activations import Function
 from .windows import Sizes
 
@@ -111,6 +112,21 @@ class Origin(NamedTuple):
     timers: Timers | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Waiting:
+    """The `compute` of a convolution's output whose kernel can still take on the steps of its one term.
+
+    The term's x says only where the output will be, so none but layers with `_folds` may be given such a value.
+    """
+
+    launch: Callable[[Term], Array]
+
+    def __call__(self, value: Pending) -> Array:
+        phase, layer, timers = value.origin or ("forward", None, None)
+        with Span(phase, True, layer=layer, timers=timers):
+            return self.launch(value.terms[0])
+
+
 class Pending:
     """Stands for its `terms` side by side along axis 1. `compute` makes a dense array of it."""
 
@@ -187,6 +203,13 @@ def sample_step(x: Array) -> int:
 def first_array(value: Any) -> Any:
     """An array that is in the same place as a pending value; anything else as it is."""
     return value.terms[0].x if type(value) is Pending else value
+
+
+def launched(value: Any) -> Any:
+    """The same value, which is no longer `Waiting`."""
+    if type(value) is Pending and type(value.compute) is Waiting:
+        value.array()
+    return value
 
 
 def computed(value: Any) -> Any:

@@ -1,4 +1,4 @@
-// The product of tile_correlate.cu, for a brick of positions whose halo is copied once for all taps (bricks.cuh).
+// The product of tile_correlate.cu, for a brick of positions whose halo is copied once for all taps (halo.cuh).
 //
 // A stage is one unit of the halo and its filters at all inner taps. While a block multiplies one stage, it copies
 // the next, which may be the first of its next brick. RUN taps are unrolled; with PHASES = 2 they are those along W,

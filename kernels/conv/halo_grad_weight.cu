@@ -1,4 +1,4 @@
-// The partial sums of tile_grad_weight.cu, over bricks of positions whose halo is copied once for all taps (bricks.cuh).
+// The partial sums of tile_grad_weight.cu, over bricks of positions whose halo is copied once for all taps (halo.cuh).
 //
 // A stage is one brick: its gradient in TILE_M rows, and its halo in a few units. A fragment of the source is 16
 // channels at one inner tap, and a block has TILE_N / 16 of them. They are the left side of the products, because
@@ -8,7 +8,7 @@
 //
 // With SLIDES, a step is a line of the brick, and taps along H follow each other. What a tap reads at one step, the tap
 // before it reads at the next, so it stays in its registers.
-#include "conv/bricks.cuh"
+#include "conv/halo.cuh"
 #include "conv/wgmma.cuh"
 
 struct HaloReduction {

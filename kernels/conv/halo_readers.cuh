@@ -3,7 +3,7 @@
 // With SLIDES, a fragment is part of a line, the next fragment lies one line further, and a run is the taps along H.
 // What one fragment reads at a tap, the fragment before it then reads at the next tap, so it is loaded only once.
 #pragma once
-#include "conv/bricks.cuh"
+#include "conv/halo.cuh"
 #include "conv/tile_store.cuh"
 #include "conv/wgmma.cuh"
 

@@ -122,10 +122,11 @@ DEVICE void finish(Tile& sums, T* target, float* moments, const LineCorrelation&
     store_moments(sums, moments, job.rows - share.first_row, job.filter_warps.value, job.bricks.count, destination);
 }
 
-// Overwrites `target`. `bias` and `moments` may be null.
+// Overwrites `target`. `bias` and `moments` may be null. The arrays after them and `sets` count only if it FOLDS.
 extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
     line_correlate(const T* __restrict__ source, const T* __restrict__ weight, const T* __restrict__ bias, T* target, float* moments,
-                   const __grid_constant__ LineCorrelation job) {
+                   const float* means, const float* variances, const float* weights, const float* shifts,
+                   const __grid_constant__ LineCorrelation job, const __grid_constant__ Sets sets) {
     const Share share(job);
     const auto copy = [&](u32 brick, const Phase& phase, u32 first_channel, u32 buffer) {
         Place first = first_of(job.bricks, brick);
@@ -172,6 +173,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
             ready = both_buffers - ready;
         } while (channel < job.channels);
 
+        if (FOLDS) fold_in(sums, means, variances, weights, shifts, sets, share.group * job.rows + share.own_row, job.rows - share.own_row);
         finish(sums, target, moments, job, share, phase, brick);
         brick = next_brick, number = next_number;
     }

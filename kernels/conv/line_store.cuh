@@ -2,6 +2,7 @@
 #pragma once
 #include "conv/lines.cuh"
 #include "moments.cuh"
+#include "term.cuh"
 
 // In lane 4 g + t, sums[n][j][2 i + e] is position j + HALF * i of stretch g in row 8 n + 2 t + e.
 constexpr int HALF = STRETCH / 2, THREAD_ROWS = 2 * EIGHTS;
@@ -51,6 +52,18 @@ DEVICE void start_with_bias(Tile& sums, const T* bias, int rows) {
     unrolled<THREAD_ROWS>([&](int i) {
         const float value = bias && int(row_of(i, lane)) < rows ? float(bias[row_of(i, lane)]) : 0;
         unrolled<STRETCH>([&](int position) { sum_at(sums, i, position) = value; });
+    });
+}
+
+// The batch normalization and the activation that follow in evaluation. Each of the arrays has one value for each row of
+// all groups, or is null.
+DEVICE void fold_in(Tile& sums, const float* means, const float* variances, const float* weights, const float* shifts, const Sets& sets,
+                    u32 first_row, int rows) {
+    const Sets one_for_each_row{1ll << 32, 1, 1ll << 32, sets.eps};
+    unrolled<THREAD_ROWS>([&](int i) {
+        const u32 own = row_of(i, fresh(threadIdx.x));
+        const Row row = Row::of(int(own) < rows ? first_row + own : 0, one_for_each_row, means, variances, weights, shifts, nullptr);
+        unrolled<STRETCH>([&](int position) { sum_at(sums, i, position) = float(row.value(T(sum_at(sums, i, position)), sets)); });
     });
 }
 

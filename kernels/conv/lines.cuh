@@ -4,7 +4,7 @@
 // A tap along D or H chooses a line. A tap along W chooses registers: a thread loads all that a stretch of consecutive
 // positions reads of a line, and picks each tap's operands from that. So the geometry along W is compiled in.
 #pragma once
-#include "conv/brick_places.cuh"
+#include "conv/bricks.cuh"
 #include "conv/instructions.cuh"
 
 // The lines that a brick reads. Along each axis, the i-th of them holds the source at

@@ -198,6 +198,17 @@ def test_the_check_covers_a_line_kernel(device, machine, monkeypatch, old, new):
         forward(problem)
 
 
+def test_a_folded_normalization_that_fails_its_check_is_computed_by_itself(device, machine):
+    model = gl.Sequential(gl.Conv1d(4, 9, 3), gl.BatchNorm1d(9), gl.ReLU()).to(dtype="float16").eval()
+    x = gl.asarray(np.random.default_rng(0).standard_normal((2, 4, 26)), "float16")
+    with selection.forced(lambda *given: planner.line_plans(*given)[0]):
+        expected = model(x).get()
+        assert machine.verdicts() == ["passed"] * 2
+        machine.damage("conv/line_correlate.cu", "first_row + own : 0", "0 : 0")
+        with pytest.warns(RuntimeWarning, match="line_correlate.*differs.*folded"):
+            np.testing.assert_array_equal(model(x).get(), expected)
+
+
 def test_the_check_covers_the_moments_that_a_halo_kernel_takes(device, machine, monkeypatch):
     problem = support.problem_of((2, 17, 24), (16, 17, 3))
     plans = support.narrowest_halo_plans(support.request_of(problem, "forward", "float16"), device)[:1]

@@ -70,7 +70,7 @@ def test_results_are_right_and_keep_infinities_in_their_place(device, name, pass
 def test_every_tile_of_a_layer(device, pass_name):
     problem = support.problem_of(*LAYERS["aligned"])
     for tile in planner.line_shapes.Geometry(problem, pass_name).tiles():
-        assert_right_beside(np.inf, problem, pass_name, "bfloat16", planner.Plan("lines", line_tile=tile))
+        assert_right_beside(np.inf, problem, pass_name, "bfloat16", planner.Plan("implicit-gemm", line_tile=tile))
 
 
 def on_lines(request, device):

@@ -50,8 +50,7 @@ def test_every_benchmark_case_has_a_fused_plan_within_the_workspace(name):
 @pytest.mark.parametrize(
     ("name", "precision", "algorithm"),
     [
-        ("unet3d_encoder", "bfloat16", "lines"),
-        ("c3d_conv2", "bfloat16", "implicit-gemm"),
+        ("unet3d_encoder", "bfloat16", "implicit-gemm"),
         ("unet3d_encoder", "float64", "implicit-gemm"),  # columns bound the unfold path
         ("c3d_conv4", "float64", "unfold"),  # arithmetic does
         ("x3d_depthwise", "float32", "direct"),
@@ -59,6 +58,14 @@ def test_every_benchmark_case_has_a_fused_plan_within_the_workspace(name):
 )
 def test_auto_fuses_where_it_gains(name, precision, algorithm):
     assert planner.choose(request_of(benchmark(name), "forward", precision), "auto", H100).algorithm == algorithm
+
+
+@pytest.mark.parametrize("device", [H100, A100, GEFORCE], ids=lambda device: device.name)
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_narrow_layers_get_line_kernels_in_the_half_types(device, pass_name):
+    for name in ("unet3d_stem", "meshnet_dilated"):
+        assert planner.choose(request_of(benchmark(name), pass_name, "bfloat16"), "auto", device).line_tile
+        assert not planner.choose(request_of(benchmark(name), pass_name, "tf32"), "auto", device).line_tile
 
 
 def test_patches_are_a_plain_product():

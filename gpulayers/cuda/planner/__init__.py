@@ -60,7 +60,7 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The algorithm is "unfold", "direct", "lines", or the tile engine as "implicit-gemm" or plain "gemm"."""
+    """The algorithm is "unfold", "direct", "implicit-gemm" on the tile engine or the line kernels, or plain "gemm"."""
 
     algorithm: str
     tile: Tile | None = None
@@ -74,7 +74,7 @@ class Plan:
     def name(self) -> str:
         """Unique among a request's candidates."""
         if lines := self.line_tile:
-            return f"lines {lines.filters}x{16 * lines.line_tiles if lines.reduces else 8 * lines.stretch}"
+            return f"{self.algorithm} half {lines.filters}x{16 * lines.line_tiles or 8 * lines.stretch} lines"
         if not (tile := self.tile):
             return self.algorithm
         size = f"{tile.shape.rows}x{tile.shape.columns}" + ("" if tile.halo else f"x{tile.steps}")
@@ -132,7 +132,7 @@ def line_plans(request: Request, device: Device) -> list[Plan]:
     found = line_layout.layouts(
         line_shapes.Geometry(request.problem, request.pass_name), request.workspace_bytes, device
     )
-    plans = (Plan("lines", usual=False, cost=layout.cost, line_tile=tile) for tile, layout in found.items())
+    plans = (Plan("implicit-gemm", usual=False, cost=layout.cost, line_tile=tile) for tile, layout in found.items())
     return sorted(plans, key=lambda plan: plan.cost)
 
 

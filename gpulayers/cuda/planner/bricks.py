@@ -1,4 +1,4 @@
-"""The boxes of positions that a halo kernel can work on at a time, and how their halos lie; see bricks.cuh."""
+"""The boxes of positions that a halo kernel can work on at a time, and how their halos lie; see halo.cuh."""
 
 from __future__ import annotations
 

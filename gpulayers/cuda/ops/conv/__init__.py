@@ -19,11 +19,11 @@ from ....core.settings import Options, get_options
 from ....core.tracing import Span
 from ....specs.pending import Pending, Receiver, Receiving, computed, first_array
 from ....specs.windows import ConvProblem
-from ... import devices
+from ... import devices, planner
 from ...launch import cached
 from ...planner import Plan, Request, selection
 from .. import bias as bias_kernels
-from . import checking, head, packing, passes
+from . import checking, folding, head, line, packing, passes
 from .term_checks import is_sound
 
 _PHASES = {"forward": "conv", "grad_input": "conv_grad_input", "grad_weight": "conv_grad_weight"}
@@ -107,6 +107,9 @@ def _run(
     # Tuning unfolds, so it must be asked about packed passes even where it has made large arrays of their operands.
     is_pending = Pending in map(type, operands)
     may_pack = is_pending and (chooser is not None or _may_pack(operands, options.workspace_bytes))
+    may_wait = pass_name == "forward" and is_pending and not (first.is_recorded or measures)
+    if may_wait and first.compute is first_array:  # packing it would do no other layer's work
+        may_pack = may_pack and not _takes_lines(problem, dtype, options, cupy.cuda.runtime.getDevice())
     has_halves = type(first) is Pending and first.halves and pass_name != "grad_input" and problem.groups == 1
     seam = packing.seam_of(first) if has_halves else 0
     call = problem, pass_name, dtype, (may_pack, measures, receiver and receiver.layout(), seam), options
@@ -116,6 +119,8 @@ def _run(
     phase, plan, steps, extras = _PHASES[pass_name], ready.plan, ready.steps, {}
     if is_pending and not plan.arrives_packed:
         first, second = computed(first), computed(second)
+    if may_wait and isinstance(steps, line.Correlation):
+        return folding.waiting(steps, first, second, bias)
     with Span(phase, True, flops=ready.flops, bytes_moved=ready.bytes_moved, algorithm=plan.name, dtype=dtype):
         if plan.arrives_packed:
             if seam:
@@ -130,6 +135,12 @@ def _run(
         output = Pending.of(steps.run(first, second, bias, moments, **extras))
         output.moments = moments
         return output
+
+
+@cached
+def _takes_lines(problem: ConvProblem, dtype: DType, options: Options, device_number: int) -> bool:
+    request = Request(problem.as_3d(), "forward", dtype, False, options.workspace_bytes)
+    return dtypes.is_half(dtype) and bool(planner.choose(request, options.algorithm, devices.current()).line_tile)
 
 
 @cached

@@ -1,6 +1,8 @@
-"""The first-use checks of pack_term.cu and head.cu, beside the plain kernels that they stand for."""
+"""The first-use checks of the kernels that compute a `Term`, beside the plain kernels that they stand for."""
 
 from __future__ import annotations
+
+from typing import TypeAlias
 
 import cupy
 import numpy as np
@@ -13,21 +15,25 @@ from ... import devices
 from ...launch import BLOCK, cached
 from ...planner import tile_shapes
 from ..normalization import normalize
-from . import checking, comparing, head, packing
+from . import checking, comparing, head, line, packing, probes
+
+Variant: TypeAlias = packing.Variant | head.Variant | line.Variant
 
 _GROUPS = 2
 _STEPS = 65  # of a thread along a row: an odd number, and more than a block takes
 
 
-def is_sound(variant: packing.Variant | head.Variant) -> bool:
+def is_sound(variant: Variant) -> bool:
     """Whether to use that kernel. One that fails is an error under algorithm="fused"."""
     options = get_options()
     return not options.check_kernels or _remembered(variant, options.algorithm, cupy.cuda.runtime.getDevice())
 
 
 @cached
-def _remembered(variant: packing.Variant | head.Variant, algorithm: str, device_number: int) -> bool:
+def _remembered(variant: Variant, algorithm: str, device_number: int) -> bool:
     def fault() -> str | None:
+        if isinstance(variant, line.Variant):
+            return _folding_fault(variant)
         return _head_fault(variant) if isinstance(variant, head.Variant) else _packing_fault(variant)
 
     return checking.is_sound(variant.kernel(), devices.current(), fault, goes_on=algorithm == "auto")
@@ -72,6 +78,23 @@ def _head_fault(variant: head.Variant) -> str | None:
         )
 
     return checking.fault_in(agrees, "a head")
+
+
+def _folding_fault(variant: line.Variant) -> str | None:
+    ((request, steps),) = probes.of(variant.request, variant.plan, devices.current())
+    assert isinstance(steps, line.Correlation)
+    generator, problem, dtype = np.random.default_rng(0), request.problem, request.dtype
+    x, weight = (comparing.random(generator, dtype, shape) for shape in (problem.input_shape, problem.weight_shape))
+    term = comparing.random_term(generator, dtype, steps.shape, (1, problem.filters), variant.function)
+    _require_reference(expected := normalize(term._replace(x=steps.run(x, weight, None))))
+
+    def agrees() -> bool:
+        with comparing.poisoned_memory():
+            return _agree(
+                [steps.run_folding(term, x, weight, None)], [expected], comparing.tolerance_for(dtype, False, 0)
+            )
+
+    return checking.fault_in(agrees, "a folded normalization")
 
 
 def _require_reference(values: Array) -> None:
