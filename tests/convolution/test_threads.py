@@ -1,5 +1,6 @@
 """NumPy's convolutions and products on several threads."""
 
+import math
 import subprocess
 import sys
 import threading
@@ -122,6 +123,15 @@ def test_sharing_the_sums_for_a_bias_changes_no_bit(rng):
     alone = bias.gradient(grad_output)
     with sharing_the_smallest_work(False):
         assert bits([bias.gradient(grad_output)]) == bits([alone])
+
+
+@pytest.mark.parametrize(
+    ("batch", "grid", "sizes"),
+    [(1, (1, 33, 33), [17 * 33, 16 * 33]), (7, (1, 14, 14), [4 * 196, 3 * 196]), (1, (1, 1, 1001), [501, 500])],
+)
+def test_two_threads_get_two_blocks_of_an_odd_size(batch, grid, sizes):
+    share = pieces._even_share(1, batch, grid, 1024, 2)
+    assert [math.prod(block.shape) for block in pieces.blocks(1, batch, grid, share)] == sizes
 
 
 def test_blas_has_one_thread_only_meanwhile():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import heapq
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -135,10 +136,15 @@ def _even_share(groups: int, batch: int, grid: Sizes, room: int, count: int) -> 
         return room
 
     def last_end(share: int) -> float:
-        sizes = [math.prod(block.shape) for block in blocks(groups, batch, grid, share)][::count]
-        return sum(sizes) * (1 + _COST_OF_ROUND * len(sizes) / fewest)
+        ends, sizes = [0] * count, [math.prod(block.shape) for block in blocks(groups, batch, grid, share)]
+        for size in sizes:
+            heapq.heapreplace(ends, ends[0] + size)
+        return max(ends) * (1 + _COST_OF_ROUND * len(sizes) / (count * fewest))
 
-    return min((ceil_div(total, rounds * count) for rounds in range(fewest, fewest + 4)), key=last_end)
+    # Blocks are whole rows, planes, samples or groups, so a share that falls short of one makes a block too many.
+    units = [math.prod((batch, *grid)[axis:]) for axis in range(5)]
+    shares = {round_up(ceil_div(total, (fewest + more) * count), unit) for more in range(4) for unit in units}
+    return min(sorted(share for share in shares if share <= room), key=last_end)
 
 
 class Scratch(threading.local):
