@@ -45,7 +45,7 @@ class Machine:
         from gpulayers.cuda import launch
         from gpulayers.cuda.ops import conv
 
-        for cache in (launch.kernel, conv._remembered, conv.passes.prepared):
+        for cache in (launch.kernel, conv.choosing.remembered, conv.passes.prepared):
             cache.cache_clear()
         conv.packing._launch.cache_clear()
         conv.head._launches.cache_clear()

@@ -19,7 +19,7 @@ from .. import bias as bias_kernels
 from ..normalization import kind_of, layout_of, sets_of
 
 MOST_CHANNELS, BAND = 256, 4  # as in head.cu
-MOST_FILTERS = 8  # whose sums a thread has registers for
+_MOST_FILTERS = 8  # whose sums a thread has registers for
 _LEAST_POSITIONS = 2**16  # fewer would leave most of a GPU idle
 _GRADIENT_BLOCKS = 6 * 132  # fixed, so that the order of sums depends on shapes alone
 
@@ -36,8 +36,8 @@ class Variant(NamedTuple):
 
 
 def variant_for(problem: ConvProblem, x: Pending) -> Variant | None:
-    """None unless these kernels suit the input, and the layer of at most MOST_FILTERS filters."""
-    if len(x.terms) != 1 or x.packed or not _suits(problem, x.dtype):
+    """None unless these kernels suit the layer and its input."""
+    if problem.filters > _MOST_FILTERS or len(x.terms) != 1 or x.packed or not _suits(problem, x.dtype):
         return None
     (term,) = x.terms
     return Variant(x.dtype, term.function, problem.filters) if term.has_steps and term.grad is None else None

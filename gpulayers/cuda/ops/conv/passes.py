@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
+import cupy
+
+from ....core import dtypes
 from ....core.arrays import Array
-from ....specs.pending import Receiver
+from ....specs.pending import Pending, Receiver
 from ....specs.windows import ConvProblem, Sizes
 from ...devices import Device
 from ...launch import Kernel, cached
@@ -57,6 +60,16 @@ def result_for(receiver: Receiver, steps: Pass, source: Array, weight: Array, bi
     if receives(steps):
         return steps.run_for(receiver, source, weight, bias)
     return receiver.added_to(steps.run(source, weight, bias))
+
+
+def measured(steps: Pass, x: Array, weight: Array, bias: Array | None, **extras: Array) -> Array | Pending:
+    """Runs a forward pass. If its kernel can take the output's moments, that is pending and carries them."""
+    if not (isinstance(steps, Measuring) and steps.moments_shape):
+        return steps.run(x, weight, bias, **extras)
+    moments = cupy.ndarray(steps.moments_shape, dtypes.FLOAT32)
+    output = Pending.of(steps.run(x, weight, bias, moments, **extras))
+    output.moments = moments
+    return output
 
 
 def result_shape(problem: ConvProblem, pass_name: str) -> Sizes:
