@@ -12,7 +12,7 @@ from ...core.dtypes import DType
 from ...specs.pending import Receiving
 from ...specs.windows import ConvProblem, ceil_div, round_up
 from ..devices import Device
-from . import direct_plan, line_layout, line_shapes, tile_layout, tile_products, tile_shapes
+from . import direct_plan, line_choice, line_layout, line_shapes, tile_layout, tile_products, tile_shapes
 from .line_shapes import LineTile
 from .step_costs import SHUFFLED_RATE, memory_cost, overlapped
 from .tile_costs import LAUNCH, job_cost, thrifty
@@ -129,7 +129,7 @@ def line_plans(request: Request, device: Device) -> list[Plan]:
     """The same for the line kernels, which serve narrow layers in the half types."""
     if not dtypes.is_half(request.dtype):
         return []
-    found = line_layout.layouts(
+    found = line_choice.layouts(
         line_shapes.Geometry(request.problem, request.pass_name), request.workspace_bytes, device
     )
     plans = (Plan("implicit-gemm", usual=False, cost=layout.cost, line_tile=tile) for tile, layout in found.items())
@@ -139,7 +139,7 @@ def line_plans(request: Request, device: Device) -> list[Plan]:
 def layout_of(request: Request, plan: Plan, device: Device) -> line_layout.Layout | None:
     assert plan.line_tile
     geometry = line_shapes.Geometry(request.problem, request.pass_name)
-    return line_layout.of_tile(geometry, plan.line_tile, request.workspace_bytes, device)
+    return line_choice.of_tile(geometry, plan.line_tile, request.workspace_bytes, device)
 
 
 @functools.lru_cache(maxsize=1024)
