@@ -36,13 +36,52 @@ template <int COUNT, int OFFSET> DEVICE void load_words(u32* to, u32 address) {
 #undef LOAD
 }
 
-// Starts to copy COUNT elements, or zeros.
-template <int COUNT> DEVICE void copy_elements(u32 target, const u8* source, u32 bytes) {
-    if constexpr (COUNT == CHUNK) copy_chunk(target, source, bytes);
-    else if constexpr (COUNT > 1)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(COUNT * sizeof(T)), "r"(bytes)
-                     : "memory");
-    else shared_at<u16>(target) = bytes ? __ldg(reinterpret_cast<const u16*>(source)) : 0;
+// What a thread copies at once: the same few elements of every `teams`-th one among some channels.
+struct Piece {
+    const u8* from;
+    u32 to;
+    u32 bytes;  // 0 for padding, which becomes zeros
+    int channels;
+};
+
+template <int COUNT> DEVICE void start_copies(Piece piece, int teams, i64 source_step, u32 target_step) {
+    const auto copy_one = [&](int) {
+        if constexpr (COUNT == CHUNK) copy_chunk(piece.to, piece.from, piece.bytes);
+        else
+            asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(piece.to), "l"(piece.from), "n"(COUNT * sizeof(T)),
+                         "r"(piece.bytes)
+                         : "memory");
+        piece.from = kept(piece.from + source_step), piece.to += target_step;
+    };
+#pragma unroll 1
+    for (; piece.channels > 3 * teams; piece.channels -= 4 * teams) unrolled<4>(copy_one);
+#pragma unroll 1
+    for (; piece.channels > 0; piece.channels -= teams) copy_one(0);
+}
+
+// No asynchronous copy is as small as one element, so lines of odd length pass through registers. A thread waits for
+// its loads, and therefore starts those of several pieces and channels together.
+constexpr int TOGETHER = 4;
+
+// The whole warp calls it.
+DEVICE void copy_singly(Piece (&pieces)[TOGETHER], int channels, int teams, i64 source_step, u32 target_step) {
+#pragma unroll 1
+    for (int done = 0; done < channels; done += TOGETHER * teams) {
+        u32 values[TOGETHER * TOGETHER] = {};
+        unrolled<TOGETHER * TOGETHER>([&](int i) {
+            Piece& piece = pieces[i % TOGETHER];
+            asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.u16 %0, [%1]; }"
+                         : "+r"(values[i])
+                         : "l"(piece.from), "r"(done + i / TOGETHER * teams), "r"(piece.bytes ? piece.channels : 0));
+            piece.from += source_step;
+        });
+        __syncwarp();  // or the compiler would put off each load until its store
+        unrolled<TOGETHER * TOGETHER>([&](int i) {
+            Piece& piece = pieces[i % TOGETHER];
+            if (done + i / TOGETHER * teams < piece.channels) shared_at<u16>(piece.to) = values[i];
+            piece.to += target_step;
+        });
+    }
 }
 
 // The block starts to copy some channels of a brick. The length of the array's lines is a multiple of COUNT.
@@ -54,20 +93,29 @@ DEVICE void copy_lines(const Lines& lines, const Place& first, u32 target, const
     const Point corner{kept(lines.start[D] + first.d * lines.stride[D]), kept(lines.start[H] + first.h * lines.stride[H]),
                        kept(lines.start[W] + first.w * lines.stride[W])};
     target += lines.skipped_bytes;
-#pragma unroll 1
-    for (u32 number = threadIdx.x; number < lines.copies; number += blockDim.x) {
+    const auto piece_of = [&](u32 number) {
         const Cell cell(number, lines.grid);
         const int d = corner.d + cell.d * lines.step[D], h = corner.h + cell.h * lines.step[H], w = corner.w + cell.w * COUNT;
         const u32 bytes = kept(inside(d, lines.size[D]) & inside(h, lines.size[H]) & inside(w, lines.size[W]) ? u32(COUNT * sizeof(T)) : 0);
-        const u8* from =
-            reinterpret_cast<const u8*>(array + (cell.box * lines.channel_step + (i64(d) * lines.size[H] + h) * lines.size[W] + w));
-        u32 to = target + cell.box * lines.pitch[0] + cell.d * lines.pitch[1] + cell.h * lines.pitch[2] + cell.w * COUNT * sizeof(T);
-        const auto copy_one = [&](int) { copy_elements<COUNT>(to, from, bytes), from = kept(from + source_step), to += target_step; };
-        int remaining = channels - cell.box;
+        const T* from = array + (cell.box * lines.channel_step + (i64(d) * lines.size[H] + h) * lines.size[W] + w);
+        const u32 to = target + cell.box * lines.pitch[0] + cell.d * lines.pitch[1] + cell.h * lines.pitch[2] + cell.w * COUNT * sizeof(T);
+        return Piece{reinterpret_cast<const u8*>(from), to, bytes, int(channels - cell.box)};
+    };
+    if constexpr (COUNT > 1) {
 #pragma unroll 1
-        for (; remaining > 3 * int(lines.teams); remaining -= 4 * lines.teams) unrolled<4>(copy_one);
+        for (u32 number = threadIdx.x; number < lines.copies; number += blockDim.x)
+            start_copies<COUNT>(piece_of(number), lines.teams, source_step, target_step);
+    } else {
 #pragma unroll 1
-        for (; remaining > 0; remaining -= lines.teams) copy_one(0);
+        for (u32 first_number = 0; first_number < lines.copies; first_number += TOGETHER * blockDim.x) {
+            Piece pieces[TOGETHER];
+            unrolled<TOGETHER>([&](int i) {
+                const u32 number = first_number + i * blockDim.x + threadIdx.x;
+                pieces[i] = piece_of(number);
+                if (number >= lines.copies) pieces[i].channels = 0;
+            });
+            copy_singly(pieces, channels, lines.teams, source_step, target_step);
+        }
     }
 }
 

@@ -109,6 +109,15 @@ def test_sums_longer_than_a_chain_are_left_to_other_kernels():
     assert not plans(65)
 
 
+@pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
+@pytest.mark.parametrize(("channels", "width", "takes_lines"), [(4, 155, True), (32, 155, False), (32, 160, True)])
+def test_only_very_narrow_layers_wait_for_odd_lines(pass_name, channels, width, takes_lines):
+    problem = support.problem_of((1, channels, 240, 240, width), (32, channels, 3, 3, 3), padding=1)
+    assert (
+        bool(planner.choose(support.request_of(problem, pass_name, "float16"), "auto", H100).line_tile) == takes_lines
+    )
+
+
 @pytest.mark.parametrize("name", ["aligned", "odd lines", "strided"])
 def test_the_output_comes_with_its_moments(cuda, device, name):
     from gpulayers.cuda.ops.conv import passes

@@ -15,8 +15,8 @@ from .step_costs import memory_cost, overlapped
 from .tile_costs import LAUNCH
 from .tile_shapes import CHAIN_PRODUCTS, UNIT_BYTES
 
-# Of one block, in clocks: laying out its filters or storing its sums, and waiting at a stage's barrier.
-_ENDS, _BARRIER = 3000, 200
+# Of one block, in clocks: laying out its filters or storing its sums, and waiting at a stage's barrier or for a load.
+_ENDS, _BARRIER, _LATENCY = 3000, 200, 600
 _MOST_WAVES = 4
 
 
@@ -27,7 +27,7 @@ class Work(NamedTuple):
     wavefronts: float  # of shared memory
     instructions: float
     cache_bytes: float
-    stages: int = 1
+    waiting: float  # in clocks
 
 
 def shared_out(layout: Layout, clocks: float, workspace_bytes: int, device: Device) -> Layout | None:
@@ -56,14 +56,15 @@ def brick_clocks(work: Work, layout: Layout, device: Device) -> float:
     stalling = max(round_up(warps, 4), 6) / warps
     tensor, issue = work.products * 2048 / (rates.half * rates.warp_share), work.instructions / 4
     busy = overlapped(stalling * tensor, stalling * issue, work.wavefronts, work.cache_bytes / rates.cache)
-    return busy + work.stages * _BARRIER / layout.resident  # other blocks work while one waits
+    return busy + work.waiting / layout.resident  # other blocks work while one waits
 
 
 def correlating_work(layout: Layout, sheets: list[Sheets], steps: int, stages: int) -> Work:
     tile, warps, channels, phases = layout.tile, layout.warps.total, layout.geometry.product.channels, len(sheets)
     eights, products = tile.filters // 8, len(tile.reads) // 2 * tile.filters // 8
-    copies = [_copying(each, channels, stages, tile.source_count, layout.geometry.source_width) for each in sheets]
-    wavefronts, instructions, cache_bytes = map(math.fsum, zip(*copies, strict=True))
+    width = layout.geometry.source_width
+    copies = [_copying(each, channels, stages, tile.source_count, width, warps) for each in sheets]
+    wavefronts, instructions, cache_bytes, waiting = map(math.fsum, zip(*copies, strict=True))
     wavefronts += warps * (
         steps * (16 * _loads(layout) + 2 * tile.taps * eights + 4) + phases * 2 * tile.stretch * eights
     )
@@ -72,20 +73,20 @@ def correlating_work(layout: Layout, sheets: list[Sheets], steps: int, stages: i
         steps * for_step + phases * (eights * tile.stretch * (4 + 6 / tile.target_count) + 160 + 70 * stages)
     )
     stored = phases * layout.warps.filters * tile.filters * math.prod(layout.shape) * tile.stretch * ITEMSIZE
-    return Work(warps * steps * products, wavefronts, instructions, cache_bytes + stored, phases * stages)
+    waiting += phases * stages * _BARRIER
+    return Work(warps * steps * products, wavefronts, instructions, cache_bytes + stored, waiting)
 
 
 def reducing_work(layout: Layout) -> Work:
     geometry, tile, warps = layout.geometry, layout.tile, layout.warps
     rows, eights = min(warps.filters * tile.filters, geometry.product.rows), tile.filters // 8
     source = line_shapes.source_sheets(geometry, geometry.phases[0], tile, layout.shape)
+    gradient = line_shapes.gradient_sheets(geometry, tile, layout.shape)
     copies = (
-        _copying(source, layout.channels, 1, tile.source_count, geometry.source_width),
-        _copying(
-            line_shapes.gradient_sheets(geometry, tile, layout.shape), rows, 1, tile.target_count, geometry.positions[2]
-        ),
+        _copying(source, layout.channels, 1, tile.source_count, geometry.source_width, warps.total),
+        _copying(gradient, rows, 1, tile.target_count, geometry.positions[2], warps.total),
     )
-    wavefronts, instructions, cache_bytes = map(math.fsum, zip(*copies, strict=True))
+    wavefronts, instructions, cache_bytes, waiting = map(math.fsum, zip(*copies, strict=True))
     steps = warps.total * ceil_div(math.prod(layout.shape), 4 * warps.positions)
     products = tile.stretch // 4 * eights * (tile.line_tiles * tile.taps + 1 / warps.lines)
     loads = 2 * tile.line_tiles * _loads(layout) + eights * tile.stretch // 8
@@ -93,7 +94,7 @@ def reducing_work(layout: Layout) -> Work:
     instructions += steps * (products + picks + 2 * loads + 50) + warps.total * 120
     chains = steps / warps.total * 4 * tile.stretch / CHAIN_PRODUCTS
     cache_bytes += chains * 2 * layout.split_bytes / layout.tiles
-    return Work(steps * products, wavefronts + steps * 4 * loads, instructions, cache_bytes)
+    return Work(steps * products, wavefronts + steps * 4 * loads, instructions, cache_bytes, waiting + _BARRIER)
 
 
 def _loads(layout: Layout) -> float:
@@ -103,9 +104,14 @@ def _loads(layout: Layout) -> float:
     return layout.tile.loads + (0 if is_even else 1 + layout.tile.reduces) / 2
 
 
-def _copying(sheets: Sheets, channels: int, stages: int, count: int, size: int) -> tuple[float, float, float]:
-    """Wavefronts, instructions, and bytes of whole sectors. The array's lines have `size` elements."""
-    lines, width = sheets.shape[0] * sheets.shape[1], sheets.shape[2]
+def _copying(sheets: Sheets, channels: int, stages: int, count: int, size: int, warps: int) -> tuple[float, ...]:
+    """Wavefronts, instructions, bytes of whole sectors, and waiting. The array's lines have `size` elements."""
+    lines, width, batch = sheets.shape[0] * sheets.shape[1], sheets.shape[2], line_shapes.together(count)
     copies = lines * width / count / 32
+    wavefronts = channels * max(copies, lines * width * ITEMSIZE / 128)
     read = channels * lines * (min(width, size) * ITEMSIZE + (UNIT_BYTES if width < size else 0))
-    return channels * max(copies, lines * width * ITEMSIZE / 128), copies * (6 * channels + 45 * stages), read
+    if count > 1:
+        return wavefronts, copies * (6 * channels + 45 * stages), read, 0
+    taken = round_up(ceil_div(channels, stages), batch)  # single elements are not copied asynchronously
+    turns = stages * math.ceil(copies * taken / (warps * batch**2))
+    return wavefronts, copies * stages * (9 * taken + 45), read, turns * _LATENCY

@@ -113,9 +113,9 @@ def _read_by(layout: Layout, lanes: int) -> tuple[Sizes, Sizes]:
     return (*sheets.position_pitch, layout.tile.stretch_bytes), tuple(lane * sheets.pitch[2] for lane in range(lanes))
 
 
-def _stretches(layout: Layout, count: int, together: int, *reads: tuple[Sizes, Sizes]) -> list[int]:
+def _stretches(layout: Layout, count: int, at_once: int, *reads: tuple[Sizes, Sizes]) -> list[int]:
     """Each is a StretchPlace."""
-    places = [dot(place, (1, 2**8, 2**16)) for place in line_shapes.in_bank_order(layout.shape, together, reads)]
+    places = [dot(place, (1, 2**8, 2**16)) for place in line_shapes.in_bank_order(layout.shape, at_once, reads)]
     return places + [places[-1] | 2**24] * (count - len(places))
 
 
@@ -160,7 +160,8 @@ def _lines(layout: Layout, sheets: Sheets, size: Sizes, channels: int, at_once: 
 
     def instructions(teams: int) -> int:
         """Finding a piece takes about as many as copying it in eight channels."""
-        return ceil_div(teams * math.prod(grid), threads) * (8 + ceil_div(at_once, teams))
+        batch = line_shapes.together(count)
+        return ceil_div(teams * math.prod(grid), batch * threads) * (8 + round_up(ceil_div(at_once, teams), batch))
 
     teams, volume = min(range(1, at_once + 1), key=instructions), math.prod(size)
     return {

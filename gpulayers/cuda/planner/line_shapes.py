@@ -217,8 +217,8 @@ def gradient_sheets(geometry: Geometry, tile: LineTile, shape: Sizes) -> Sheets:
     return Sheets((*shape[:2], shape[2] * tile.stretch), geometry.spacing, pitch, pitch[1:], (0, 0))
 
 
-def in_bank_order(shape: Sizes, together: int, reads: Sequence[tuple[Sizes, Sizes]]) -> list[Sizes]:
-    """A brick's stretches, of which shared memory serves `together` at a time. Those should lie in different banks.
+def in_bank_order(shape: Sizes, at_once: int, reads: Sequence[tuple[Sizes, Sizes]]) -> list[Sizes]:
+    """A brick's stretches, of which shared memory serves some `at_once`. Those should lie in different banks.
 
     Each of the `reads` has a stretch's pitches along D, H and W, and the offsets of the lanes that read it.
     """
@@ -234,14 +234,19 @@ def in_bank_order(shape: Sizes, together: int, reads: Sequence[tuple[Sizes, Size
     while left:
         team, taken = list[Sizes](), set[tuple[int, int]]()
         for place, claimed in left.items():
-            if len(team) < together and taken.isdisjoint(claimed):
+            if len(team) < at_once and taken.isdisjoint(claimed):
                 team.append(place)
                 taken |= claimed
-        is_whole = len(team) == together
+        is_whole = len(team) == at_once
         for place in team if is_whole else team[:1]:
             del left[place]
             (order if is_whole else unmatched).append(place)
     return order + unmatched
+
+
+def together(count: int) -> int:
+    """How many pieces a thread copies at once, and in how many channels, if a piece has `count` elements."""
+    return 4 if count == 1 else 1
 
 
 def taps_of(phase: Phase) -> int:
