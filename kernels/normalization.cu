@@ -85,7 +85,7 @@ extern "C" __global__ void add_terms(const T* __restrict__ x, const Acc* means, 
     });
 }
 
-// Overwrites partials (2, C, samples with statistics of their own, splits); see GradientSums.
+// Overwrites partials (C, samples with statistics of their own, splits, 2); see GradientSums.
 extern "C" __global__ void gradient_sums(const T* __restrict__ x, const Acc* means, const Acc* variances, const Acc* weights,
                                          const Acc* bias, const T* __restrict__ grad_output, Acc* __restrict__ partials, Rows rows,
                                          Sets sets, i64 splits) {
@@ -100,8 +100,8 @@ extern "C" __global__ void gradient_sums(const T* __restrict__ x, const Acc* mea
         });
         const Acc plain = team_sum(sums.plain, rows.team), weighted = team_sum(sums.weighted, rows.team);
         if (member || split >= splits) return;
-        Acc* place = partials + (line % sets.channels * (rows.lines / sets.channels) + line / sets.channels) * splits + split;
-        place[0] = plain, place[rows.lines * splits] = weighted * row.inverse;
+        const i64 place = (line % sets.channels * (rows.lines / sets.channels) + line / sets.channels) * splits + split;
+        reinterpret_cast<GradientSums*>(partials)[place] = {plain, weighted * row.inverse};
     });
 }
 
@@ -109,16 +109,18 @@ extern "C" __global__ void gradient_sums(const T* __restrict__ x, const Acc* mea
 // applied to their means over each set, (2, sets).
 extern "C" __global__ void final_sums(const Acc* __restrict__ partials, const Acc* weights, Acc* grad_weight, Acc* grad_bias,
                                       Acc* grad_means, Sets sets, i64 samples, i64 splits, Acc set_size, int channel_team, int set_team) {
-    const i64 pieces = samples * splits, plane = sets.channels * pieces, groups = sets.count / samples;
+    const i64 pieces = samples * splits, groups = sets.count / samples;
+    const GradientSums* all = reinterpret_cast<const GradientSums*>(partials);
     const auto weight_of = [&](i64 channel) { return weights ? weights[channel] : 1; };
     const auto store_means = [&](i64 set, Acc plain, Acc weighted) {
         grad_means[set] = plain / set_size, grad_means[sets.count + set] = weighted / set_size;
     };
     const bool sets_are_channels = sets.rows_each == 1 && samples == 1;
     for_each_team(sets.channels, channel_team, [&](i64 channel, int member) {
-        const Acc* sums = partials + channel * pieces;
+        const GradientSums* sums = all + channel * pieces;
         Acc plain = 0, weighted = 0;
-        for (i64 at = member; channel < sets.channels && at < pieces; at += channel_team) plain += sums[at], weighted += sums[plane + at];
+        for (i64 at = member; channel < sets.channels && at < pieces; at += channel_team)
+            plain += sums[at].plain, weighted += sums[at].weighted;
         plain = team_sum(plain, channel_team), weighted = team_sum(weighted, channel_team);
         if (member || channel >= sets.channels) return;
         grad_bias[channel] = plain, grad_weight[channel] = weighted;
@@ -126,12 +128,12 @@ extern "C" __global__ void final_sums(const Acc* __restrict__ partials, const Ac
     });
     for_each_team(sets_are_channels ? 0 : sets.count, set_team, [&](i64 set, int member) {
         const i64 first_channel = set % groups * sets.rows_each;
-        const Acc* first = partials + set / groups * splits;
+        const GradientSums* first = all + set / groups * splits;
         Acc plain = 0, weighted = 0;
         for (i64 at = member; set < sets.count && at < splits * sets.rows_each; at += set_team) {
             const i64 row = at < splits ? 0 : at / splits, channel = first_channel + row;
-            const Acc* sums = first + channel * pieces + (at - row * splits);
-            plain += weight_of(channel) * sums[0], weighted += weight_of(channel) * sums[plane];
+            const GradientSums sums = first[channel * pieces + (at - row * splits)];
+            plain += weight_of(channel) * sums.plain, weighted += weight_of(channel) * sums.weighted;
         }
         plain = team_sum(plain, set_team), weighted = team_sum(weighted, set_team);
         if (member == 0 && set < sets.count) store_means(set, plain, weighted);

@@ -52,8 +52,8 @@ DEVICE double added(double a, double b) { return __dadd_rn(a, b); }
 
 // What a normalization's gradient needs of a row: the sum of the gradient before the activation, and that of its product
 // with the normalized input. The second is stored times `Row::inverse`. Whichever kernel takes them, they go into an array
-// (2, C, pieces), where each sample has a run of pieces; final_sums (normalization.cu) adds those up.
-struct GradientSums {
+// (C, pieces, 2), where each sample has a run of pieces; final_sums (normalization.cu) adds those up.
+struct alignas(2 * sizeof(Acc)) GradientSums {
     Acc plain, weighted;
 
     DEVICE void add(const Row& row, T x, T grad_of_value, const Sets& sets) {

@@ -24,9 +24,9 @@ class GradientSums:
         self._partials: Array | None = None
 
     def allocated(self, grad: Array, pieces: int) -> Array:
-        """An array (2, C, pieces) for the partial sums of `grad`; see term.cuh."""
+        """An array (C, pieces, 2) for the partial sums of `grad`; see term.cuh."""
         self._grad = weakref.ref(grad)
-        self._partials = namespace(grad).empty((2, grad.shape[1], pieces), accumulator(grad.dtype))
+        self._partials = namespace(grad).empty((grad.shape[1], pieces, 2), accumulator(grad.dtype))
         return self._partials
 
     def taken_of(self, grad: Array) -> Array | None:

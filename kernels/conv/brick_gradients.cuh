@@ -90,6 +90,5 @@ DEVICE void store_received(const Tile& sums, T* result, const Target& target, co
     float plain = 0, weighted = 0;
     unrolled<WARPS_N>(
         [&](int i) { plain += staged[i * TILE_M + threadIdx.x].plain, weighted += staged[i * TILE_M + threadIdx.x].weighted; });
-    float* place = to.sums + first_place + threadIdx.x * places.row_step;
-    place[0] = plain, place[places.plane] = weighted;
+    reinterpret_cast<GradientSums*>(to.sums)[first_place + threadIdx.x * places.row_step] = {plain, weighted};
 }

@@ -43,7 +43,7 @@ extern "C" __global__ void head_forward(const T* __restrict__ x, const Acc* mean
 
 // All gradients from one reading of the term. A block has one band of one sample, and one of `splits` shares of its chunks.
 // Overwrites partials (FILTERS * C + FILTERS, N, splits) for the filters and their bias; and, unless they are null, dx
-// and the term's gradient sums (2, C, N, splits).
+// and the term's gradient sums (C, N, splits, 2).
 extern "C" __global__ void head_gradients(const T* __restrict__ x, const Acc* means, const Acc* variances, const Acc* weights,
                                           const Acc* bias, const T* filters, const T* __restrict__ grad_output, T* __restrict__ dx,
                                           Acc* partials, Acc* term_sums, i64 chunks, u32 splits, Sets sets) {
@@ -87,6 +87,7 @@ extern "C" __global__ void head_gradients(const T* __restrict__ x, const Acc* me
     if (first == 0) unrolled<FILTERS>([&](int k) { store(partials, FILTERS * channels + k, totals[k]); });
     if (!term_sums) return;
     unrolled<BAND>([&](int c) {
-        store(term_sums, first + c, sums[c].plain), store(term_sums, channels + first + c, sums[c].weighted * rows[c].inverse);
+        const GradientSums all{block_sum(sums[c].plain), block_sum(sums[c].weighted * rows[c].inverse)};
+        if (threadIdx.x == 0) reinterpret_cast<GradientSums*>(term_sums)[(first + c) * pieces + piece] = all;
     });
 }

@@ -55,10 +55,10 @@ def gradient_sums(term: Term) -> tuple[Array, Array, Array]:
     partials = term.sums.taken_of(term.grad) if term.sums else None
     if partials is None:
         launches = _launches(*layout_of(term))
-        partials = cupy.ndarray((2, channels, launches.pieces), wide)
+        partials = cupy.ndarray((channels, launches.pieces, 2), wide)
         launches.gradient_sums(*term.arrays, term.grad, partials)
     results = cupy.ndarray(channels, wide), cupy.ndarray(channels, wide), cupy.ndarray((2, term.mean.size), wide)
-    _final_sums(*layout_of(term), partials.shape[2])(partials, term.weight, *results)
+    _final_sums(*layout_of(term), partials.shape[1])(partials, term.weight, *results)
     return results
 
 
