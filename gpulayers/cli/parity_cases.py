@@ -80,7 +80,7 @@ def _convolutions(device: Device) -> Iterator[Case]:
             ("halo", "two phases", strided, (2, 9, 5, 16), "float16"),
             ("lines", "3-D", dense, (1, 32, 2, 3, 32), "float16"),
             ("lines", "strided", strided, (2, 9, 5, 15), "bfloat16"),
-            ("lines", "folded norm", folded, (1, 32, 2, 3, 32), "float16"),
+            ("lines", "folding", folded, (1, 32, 2, 3, 32), "float16"),
             ("gemm", "patches", lambda: gl.Conv2d(3, 20, 4, 4), (2, 3, 8, 12), "float16"),
             ("direct", "depthwise", depthwise, (1, 3, 3, 5, 9), "float32"),
             ("direct", "unrolled", depthwise, (1, 3, 32, 64, 104), "float32"),

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 Step = TypeVar("Step")
 
-_MOST_KEPT = 256
+_MOST_KEPT = 128
 
 
 def schedule(steps: Callable[[], Iterator[Step]]) -> Iterable[Step]:

@@ -167,7 +167,8 @@ def test_auto_says_once_that_no_tile_compiles_and_unfolds(device, machine, monke
     machine.damage("conv/tile_correlate.cu", "__global__", "broken __global__")
     monkeypatch.setattr(planner, "_unfold_cost", lambda *_: 1e12)
     monkeypatch.setattr(planner, "_LEAST_SPECIALISED_FLOPS", 0)
-    monkeypatch.setattr(planner, "halo_plans", lambda *_: [])
+    for others in ("halo_plans", "line_plans"):
+        monkeypatch.setattr(planner, others, lambda *_: [])
     with warnings.catch_warnings(record=True, action="always") as said:
         assert forward(support.problem_of((2, 9, 77), (70, 9, 3))) == "unfold"
     assert (len(said), machine.verdicts()) == (1, ["failed"] * 3)

@@ -1,6 +1,7 @@
 """The line kernels: ragged bricks, any geometry, stray infinities, long sums and the moments of the output."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ LAYERS = {
 def device(device, monkeypatch):
     """With one multiprocessor, a block takes several bricks of even a small problem."""
     small = dataclasses.replace(device, multiprocessors=1, shared_bytes=99 * 1024)
-    monkeypatch.setattr("gpulayers.cuda.devices.current", lambda: small)
+    monkeypatch.setattr("gpulayers.cuda.ops.conv.choosing.devices", types.SimpleNamespace(current=lambda: small))
     return small
 
 

@@ -14,7 +14,7 @@ from ....specs.activations import Function
 from ....specs.pending import Pending, Term
 from ....specs.windows import ConvProblem, Sizes, ceil_div
 from ...launch import BLOCK, Kernel, Launch, cached, kernel
-from ...planner.tile_shapes import CHUNK_BYTES
+from ...planner import tile_shapes
 from .. import bias as bias_kernels
 from ..normalization import kind_of, layout_of, sets_of
 
@@ -45,7 +45,9 @@ def variant_for(problem: ConvProblem, x: Pending) -> Variant | None:
 
 def _suits(problem: ConvProblem, dtype: DType) -> bool:
     channels, positions = problem.channels, problem.window.positions
-    fits = channels <= MOST_CHANNELS and not channels % BAND and not positions * dtype.itemsize % CHUNK_BYTES
+    fits = (
+        channels <= MOST_CHANNELS and not channels % BAND and not positions * dtype.itemsize % tile_shapes.CHUNK_BYTES
+    )
     return (
         fits and problem.window.is_pointwise and problem.groups == 1 and problem.batch * positions >= _LEAST_POSITIONS
     )
@@ -75,7 +77,7 @@ def _launches(
 ) -> tuple[Launch, Launch, int]:
     """Also how many partial sums the second leaves for each result."""
     (batch, channels, *spatial), variant = shape, Variant(dtype, function, filters)
-    chunks, bands = math.prod(spatial) * dtype.itemsize // CHUNK_BYTES, channels // BAND
+    chunks, bands = math.prod(spatial) * dtype.itemsize // tile_shapes.CHUNK_BYTES, channels // BAND
     sets, blocks = sets_of(channels, statistics_shape, eps, function), ceil_div(chunks, BLOCK)
     splits = max(min(_GRADIENT_BLOCKS // (batch * bands), blocks // 2), 1)
     return (

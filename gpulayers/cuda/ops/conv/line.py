@@ -14,9 +14,7 @@ from ....specs.windows import Sizes
 from ... import planner
 from ...devices import Device
 from ...launch import Kernel, Launch, cached, kernel
-from ...planner import Plan, Request, line_schedule
-from ...planner.line_layout import Layout
-from ...planner.tile_schedule import Launch as Step
+from ...planner import Plan, Request, line_layout, line_schedule, tile_schedule
 from ..normalization import kind_of, sets_of
 
 
@@ -88,7 +86,7 @@ class GradWeight:
         return dw, db
 
 
-def _layout(request: Request, plan: Plan, device: Device) -> Layout:
+def _layout(request: Request, plan: Plan, device: Device) -> line_layout.Layout:
     layout = planner.layout_of(request, plan, device)
     assert layout
     return layout
@@ -100,5 +98,5 @@ def _kernel(request: Request, plan: Plan, **constants: int) -> Kernel:
     return kernel(f"conv/{name}.cu", name, T=request.dtype, **plan.line_tile.constants, **constants)
 
 
-def _prepared(function: Kernel, step: Step, *values: Any, shared_bytes: int = 0) -> Launch:
+def _prepared(function: Kernel, step: tile_schedule.Launch, *values: Any, shared_bytes: int = 0) -> Launch:
     return function.prepared(step.grid, step.block, *step.values, *values, shared_bytes=shared_bytes)

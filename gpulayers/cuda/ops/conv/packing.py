@@ -15,8 +15,7 @@ from ....specs.pending import Packed, Pending, Term, unpacked
 from ....specs.windows import Sizes, ceil_div, round_up
 from ...launch import Kernel, Launch, cached, kernel
 from ...launch.teams import WARP
-from ...planner import tile_shapes
-from ...planner.structs import divisor
+from ...planner import structs, tile_shapes
 from ..normalization import input_gradient, kind_of, layout_of, normalize, sets_of
 
 _THREADS = 128
@@ -116,7 +115,11 @@ def _launch(
     blocks = ceil_div(2 * positions // count, threads)
     placing = {"positions": positions, "samples": batch, "sample_step": sample_step, "first_unit": first_unit}
     placing |= {"channels": channels // groups}
-    divisors = {"blocks": divisor(blocks), "units": divisor(units), "all_units": divisor(groups * units)}
+    divisors = {
+        "blocks": structs.divisor(blocks),
+        "units": structs.divisor(units),
+        "all_units": structs.divisor(groups * units),
+    }
     variant, sets = (
         Variant(dtype, function, stage, count, rounds, totals),
         sets_of(channels, statistics_shape, eps, function),

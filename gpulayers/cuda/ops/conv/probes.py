@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from ....specs.windows import ConvProblem, Window, ceil_div
 from ... import planner
 from ...devices import Device
-from ...planner import Plan, Request, direct_plan, tile_shapes
-from ...planner.line_shapes import LineTile
+from ...planner import Plan, Request, direct_plan, line_shapes, tile_shapes
 from . import direct, passes
 
 _WORKSPACE_BYTES = 2**26
@@ -87,7 +86,7 @@ def tile_problems(tile: tile_shapes.Tile) -> Iterator[tuple[ConvProblem, str, Pl
         yield problem(3, 64, 2, width, tile_shapes.CHAIN_PRODUCTS * stride // (48 * taps) + 1), pass_name, plan
 
 
-def _line_problem(request: Request, tile: LineTile) -> ConvProblem:
+def _line_problem(request: Request, tile: line_shapes.LineTile) -> ConvProblem:
     """Lines keep their geometry and alignment. There are several bricks, steps and warps of filters, all ragged."""
     size, count, *along = (entry[2] for entry in dataclasses.astuple(request.problem.window))
     _, stride, _, before = along
