@@ -50,7 +50,7 @@ def test_every_kernel_file_compiles_for(architecture, cuda, launched):
     if architecture not in nvrtc.getSupportedArchs():
         pytest.skip(f"this NVRTC does not know sm_{architecture}")
     for file, kernel in {kernel.file: kernel for kernel in launched()}.items():
-        if architecture < planner.LEAST_CAPABILITY and '"conv/mma.cuh"' in sources.read(file):
+        if architecture < planner.LEAST_CAPABILITY and '"conv/instructions.cuh"' in sources.read(file):
             continue  # older GPUs lack these instructions, and get the unfold path
         program = nvrtc.createProgram(sources.specialized(file, kernel.constants), file, (), ())
         try:
