@@ -95,9 +95,10 @@ class Receiver(NamedTuple):
     def layout(self) -> Receiving | None:
         """None if no kernel can read the addend where it is."""
         gap = 0 if self.addend is None else sample_step(self.addend) - math.prod(self.addend.shape[1:])
-        if gap < 0 or not (term := self.term):
-            return None if gap < 0 else Receiving(gap)
-        return Receiving(gap, term.mean.shape, term.eps, term.function)
+        if gap < 0:
+            return None
+        term = self.term
+        return Receiving(gap, term.mean.shape, term.eps, term.function) if term else Receiving(gap)
 
     def added_to(self, grad: Array) -> Array:
         """For a kernel that cannot."""

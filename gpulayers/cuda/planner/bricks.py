@@ -17,6 +17,12 @@ from .tile_shapes import CHUNK_BYTES, Run
 GROUP, FRAGMENT, STRIP, _PAIR = 8, 16, 64, 128
 
 
+def covering(positions: int, length: int, spacing: int) -> int:
+    """How many boxes cover an axis, if each takes `length` positions that lie `spacing` apart."""
+    whole, rest = divmod(positions, length * spacing)
+    return whole * spacing + min(rest, spacing)
+
+
 class Side(NamedTuple):
     """One axis of a brick and its halo."""
 
@@ -29,8 +35,7 @@ class Side(NamedTuple):
 
     def covering(self, positions: int) -> int:
         """How many bricks it takes."""
-        whole, rest = divmod(positions, self.length * self.spacing)
-        return whole * self.spacing + min(rest, self.spacing)
+        return covering(positions, self.length, self.spacing)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...core import dtypes
 from ...core.dtypes import DType
 from ...specs.windows import ConvProblem, Sizes, Window, ceil_div
+from .bricks import covering
 
 THREADS = 128  # as in direct.cuh
 WARP = 32
@@ -84,10 +85,7 @@ class Tile:
     def counts(self, window: Window) -> Sizes:
         """How many tiles cover the targets on each axis. With shuffles, a row's tiles must cover its sources too."""
         sources, targets = (window.output, window.input) if self.transposed else (window.input, window.output)
-        counts = []
-        for axis, sweep in enumerate(self.sweeps):
-            whole, rest = divmod(targets[axis], sweep.tile * self.pitch(axis))
-            counts.append(whole * self.pitch(axis) + min(rest, self.pitch(axis)))
+        counts = [covering(targets[axis], sweep.tile, self.pitch(axis)) for axis, sweep in enumerate(self.sweeps)]
         return *counts[:2], max(counts[2], ceil_div(sources[2], self.own) * self.shuffles)
 
     def span(self, axis: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...specs.windows import ConvProblem, Sizes, ceil_div, round_up
 from . import tile_products
+from .bricks import covering
 from .structs import dot
 from .tile_products import Phase, Product
 from .tile_shapes import CHUNK_BYTES
@@ -171,10 +172,7 @@ class Geometry:
 
     def brick_grid(self, shape: Sizes, tile: LineTile) -> Sizes:
         """How many bricks of `shape` planes, lines and stretches cover a sample."""
-        along = zip(self.positions, (*shape[:2], shape[2] * tile.stretch), (*self.spacing, 1), strict=True)
-        return tuple(
-            count // (length * apart) * apart + min(count % (length * apart), apart) for count, length, apart in along
-        )
+        return tuple(map(covering, self.positions, (*shape[:2], shape[2] * tile.stretch), (*self.spacing, 1)))
 
 
 class Sheets(NamedTuple):

@@ -30,6 +30,8 @@ class _TilePass:
     def __init__(self, request: Request, plan: Plan, device: Device, shape: Sizes) -> None:
         assert plan.tile
         jobs = planner.jobs_of(request, plan, device)
+        # Of a sample, if the kernel can take sums of its results.
+        self._bricks = 0 if plan.tile.reduces else sum(map(halo_schedule.measured_bricks, jobs))
         self._tile, self._dtype, self._shape = plan.tile, request.dtype, shape
         name, flags = plan.tile.kernel, ("-arch=sm_90a",) * plan.tile.warpgroups
         file, constants = f"conv/{name}.cu", plan.tile.constants
@@ -82,9 +84,8 @@ class Correlation(_TilePass):
         covered = planner.product_of(request, plan).covers_target(self._tile.run)
         self._allocate = cupy.ndarray if covered else cupy.zeros
         self._redo_nonfinite: Launch | None = None
-        bricks = sum(map(halo_schedule.measured_bricks, planner.jobs_of(request, plan, device)))
-        self._pieces = problem.batch * bricks
-        self.moments_shape = (3, problem.filters, problem.batch, bricks) if bricks and request.measures else None
+        measures = self._bricks and request.measures
+        self.moments_shape = (3, problem.filters, problem.batch, self._bricks) if measures else None
         if not self._tile.math.is_strict or plan.arrives_packed:
             return
         self.kernels.append(redo := kernel("conv/tile_nonfinite.cu", "redo_nonfinite", T=request.dtype))
@@ -109,7 +110,7 @@ class Correlation(_TilePass):
     def run_for(self, receiver: Receiver, source: Array, weight: Array, bias: Array | None) -> Array:
         """In place of `run`, if it `receives`."""
         result, (addend, term) = cupy.ndarray(self._shape, self._dtype), receiver
-        sums = term.sums.allocated(result, self._pieces) if term and term.sums else None
+        sums = term.sums.allocated(result, len(result) * self._bricks) if term and term.sums else None
         arrays = {
             self._source: source,
             "weight": weight,
