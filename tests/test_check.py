@@ -1,7 +1,8 @@
-"""`gpulayers check`, and that every kernel it reaches also compiles for other GPUs."""
+"""`gpulayers check`, and that every kernel it reaches compiles on each kind of GPU."""
 
 import re
 
+import numpy as np
 import pytest
 
 import gpulayers as gl
@@ -42,29 +43,21 @@ def test_check_without_cupy_says_how_to_get_it(flags, status):
     assert re.search(rf"{gl.__version__}.*numpy backend +works\ncupy backend +unavailable.*\[cuda12\]", output, re.S)
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-def test_every_kernel_file_compiles_for(architecture, cuda, launched):
-    """One specialisation of each; the sweep below compiles and runs many more."""
-    assert cli.main(["check"]) == 0
-    nvrtc = cuda.cuda.nvrtc
-    if architecture not in nvrtc.getSupportedArchs():
-        pytest.skip(f"this NVRTC does not know sm_{architecture}")
-    for file, kernel in {kernel.file: kernel for kernel in launched()}.items():
-        if architecture < planner.LEAST_CAPABILITY and '"conv/instructions.cuh"' in sources.read(file):
-            continue  # older GPUs lack these instructions, and get the unfold path
-        program = nvrtc.createProgram(sources.specialized(file, kernel.constants), file, (), ())
-        try:
-            nvrtc.compileProgram(program, [*sources.FLAGS, f"-arch=sm_{architecture}", "-default-device"])
-        except nvrtc.NVRTCError:
-            pytest.fail(f"{file}: {nvrtc.getProgramLog(program)}")
-        finally:
-            nvrtc.destroyProgram(program)
-
-
-@pytest.mark.sweep
 @pytest.mark.simulated
-@pytest.mark.parametrize("architecture", [75, 80, 120])
-def test_check_passes_on(architecture):
-    output = run_python("-m", "gpulayers", "check", "--require-gpu", CUDASIM_ARCH=str(architecture)).stdout
+@pytest.mark.parametrize(
+    "architecture", [75, *(pytest.param(newer, marks=pytest.mark.sweep) for newer in (80, 90, 120))]
+)
+def test_check_passes_and_its_kernels_assemble_on(architecture):
+    output = run_python("-m", "tests.support.assembling", CUDASIM_ARCH=str(architecture)).stdout
     assert f"sm_{architecture}" in output
     assert ("implicit-gemm" in output) == (architecture >= 80)
+    assert re.search(r"^assembled [1-9]", output, re.M)
+
+
+def test_assembling_finds_an_instruction_that_the_gpu_lacks(cuda):
+    from gpulayers.cuda.launch import kernel
+    from tests.support.assembling import assembler_error
+
+    rounding = kernel("conv/tile_pack.cu", "pack_lines", T=np.dtype("float32"), ROUNDS=True)
+    assert "requires .target sm_80" in assembler_error(rounding, 75)
+    assert not assembler_error(rounding, 80)
