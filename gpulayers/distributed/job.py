@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 from .watcher import Watcher
 
-_PAUSE_SECONDS = 1.0  # at an abort, a launcher drops the output that it has not yet read
+# At an abort, a launcher drops the output that it has not yet read, and no longer names a rank that was killed.
+# mpiexec.gforker takes one second to end the survivors of such a rank.
+_PAUSE_SECONDS = 2.0
 _LOOK_SECONDS = 0.02
 _EXIT = "exit"
 
@@ -104,7 +106,7 @@ class Job:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C comes twice: from the terminal and the launcher
             self._earlier_hook(kind, error, traceback)
         finally:
-            if issubclass(kind, KeyboardInterrupt):
+            if _follows_interrupt(error):
                 self._end_by_interrupt()
             elif not self.mpi.Is_finalized():
                 self._abort(f"rank {self.rank} raised {kind.__name__}: {error}".removesuffix(": "))
@@ -129,6 +131,11 @@ class Job:
             sys.stdout.flush()
             sys.stderr.flush()
         time.sleep(_PAUSE_SECONDS)
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """Whether this is an interrupt, or was raised while the script cleaned up after one."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_interrupt(error.__context__))
 
 
 def _require_one_call(posts: dict[int, _Post]) -> None:

@@ -60,16 +60,17 @@ def interrupt_twice(_):
     raise KeyboardInterrupt
 
 
-def die_when_both_are_ready(world):
-    world.mean(0)
-    os.kill(os.getpid(), signal.SIGKILL)
+def wait_to_be_killed(world):
+    world._job.gather("process", os.getpid())
+    time.sleep(1000)
 
 
 def stumble_when_interrupted(world):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # as if the launcher were late with its last signal
     sys.stderr = io.StringIO()  # a log of the script's own
     try:
-        world.mean(0)
+        os.kill(world._job.gather("process", os.getpid())[1], signal.SIGKILL)
         time.sleep(1000)
     except KeyboardInterrupt:
         raise OSError("could not clean up") from None
@@ -80,7 +81,7 @@ FAILURES = {
     "exits": lambda _: sys.exit(),
     "logs alone": raise_and_log,
     "is killed": lambda _: os.kill(os.getpid(), signal.SIGKILL),
-    "is killed and the other raises": die_when_both_are_ready,
+    "is killed and the other raises": wait_to_be_killed,
     "is interrupted": interrupt,
     "is interrupted twice": interrupt_twice,
     "stalls": lambda _: time.sleep(1000),
