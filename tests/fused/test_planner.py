@@ -9,7 +9,7 @@ import pytest
 import gpulayers as gl
 from gpulayers.cuda import planner
 from gpulayers.cuda.devices import H100, Device
-from gpulayers.cuda.planner import PASSES, tile_costs, tile_layout, tile_schedule
+from gpulayers.cuda.planner import PASSES, brick_choice, tile_costs, tile_layout, tile_schedule
 from gpulayers.cuda.planner.tile_shapes import Math
 from profiling import conv_counts
 from profiling.cases import CASES
@@ -66,6 +66,15 @@ def test_narrow_layers_get_line_kernels_in_the_half_types(device, pass_name):
     for name in ("unet3d_stem", "meshnet_dilated"):
         assert planner.choose(request_of(benchmark(name), pass_name, "bfloat16"), "auto", device).line_tile
         assert not planner.choose(request_of(benchmark(name), pass_name, "tf32"), "auto", device).line_tile
+
+
+def test_phases_that_differ_only_in_their_start_share_a_search_for_bricks():
+    request = request_of(problem_of((2, 32, 64, 64, 64), (64, 32, 7, 7, 7), 4, 3), "grad_input", "bfloat16")
+    plan = planner.halo_plans(request, H100)[0]
+    brick_choice.best.cache_clear()
+    assert planner.is_possible(request, plan, H100)
+    assert len(planner.product_of(request, plan).phases) == 64
+    assert 0 < brick_choice.best.cache_info().misses <= 8  # one or two taps along each axis
 
 
 def test_patches_are_a_plain_product():

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...specs.windows import Sizes, ceil_div, round_up
+from .structs import dot
 from .tile_products import Axis, Phase
 from .tile_shapes import CHUNK_BYTES, Run
 
@@ -76,7 +77,12 @@ class Brick:
         return plane_bytes(max(self.slots, last_column + last_tap))
 
     def slot(self, cell: Sizes) -> int:
-        return sum(at * step for at, step in zip(cell, self.slot_steps, strict=True))
+        return dot(cell, self.slot_steps)
+
+    def corners(self, box: Sizes) -> Iterator[int]:
+        """The first slot of each such box in the brick."""
+        along = zip(self.shape, box, self.slot_steps, strict=True)
+        return map(sum, itertools.product(*(range(0, length * step, side * step) for length, side, step in along)))
 
     def tap_offsets(self, taps: Iterable[Iterable[int]]) -> list[int]:
         """Of the inner ones among some taps along D, H and W, in the order of the packed filters."""
@@ -181,9 +187,8 @@ def _in_patches(geometry: Geometry, columns: int) -> Iterator[Brick]:
         multiples = tuple(GROUP if axis in (across, 3) else 1 for axis in range(4))
         for shape in fullest(geometry.shapes(multiples, columns, 1)):
             brick = shaped(geometry, shape)
-            corners = itertools.product(*map(range, (0,) * 4, shape, multiples))
             yield dataclasses.replace(
-                brick, strips=tuple(map(brick.slot, corners)), group_step=brick.slot_steps[across]
+                brick, strips=tuple(brick.corners(multiples)), group_step=brick.slot_steps[across]
             )
 
 
@@ -193,13 +198,14 @@ def _in_lines(geometry: Geometry, columns: int) -> Iterator[Brick]:
     bunch = 4 if line.positions % 4 == 0 else math.gcd(line.positions, 2)  # keeps the results aligned
     for shape in geometry.shapes((1, 1, 1, bunch), columns, _PAIR // 2):
         brick, strips, covered = shaped(geometry, shape, bunch), list[int](), 0
-        for start in map(brick.slot, itertools.product(*map(range, shape[:3]), (0,))):
+        for start in brick.corners((1, 1, 1, shape[3])):
             while covered < start + shape[3]:
                 strips += [first := max(start, covered), first + GROUP]
                 covered = first + _PAIR
             if len(strips) * STRIP > columns:
                 break
-        yield dataclasses.replace(brick, strips=tuple(strips), group_step=FRAGMENT)
+        else:
+            yield dataclasses.replace(brick, strips=tuple(strips), group_step=FRAGMENT)
 
 
 def fullest(shapes: Iterable[Sizes]) -> list[Sizes]:

@@ -161,9 +161,9 @@ class Job:
     def _best_brick(self, phase: Phase, phase_taps: Sizes = ()) -> Brick | None:
         product = self.product
         row_tiles = product.groups * ceil_div(product.rows, self.tile.shape.rows)
-        return brick_choice.best(
-            self.tile, self.seen(phase), product.batch, self.channels, self.device, row_tiles, phase_taps
-        )
+        # A brick does not depend on where a phase starts, so the 64 phases of a stride of 4 share a few searches.
+        axes = tuple(axis._replace(start=0, first_tap=0, first_target=0) for axis in self.seen(phase))
+        return brick_choice.best(self.tile, axes, product.batch, self.channels, self.device, row_tiles, phase_taps)
 
     @functools.cached_property
     def _merged(self) -> tuple[Phase, Brick] | None:
