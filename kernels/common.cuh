@@ -73,6 +73,10 @@ template <class Element, int COUNT> struct alignas(sizeof(Element) * COUNT) Pack
     Element at[COUNT];
 };
 
+// Tells the compiler that all lanes agree. The value can then stay in a uniform register, and a branch on it need not
+// provide for a divided warp.
+template <class Number> DEVICE Number same_in_warp(Number value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Every lane gets the sum, added in a fixed order.
 template <class Number> DEVICE Number warp_sum(Number value) {
 #pragma unroll

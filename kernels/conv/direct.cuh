@@ -99,9 +99,6 @@ using AlongW = Sweep<W, KERNEL_W, STRIDE_W, DILATION_W, BEFORE_W, TILE_W>;
 constexpr int UNROLLED_TAPS = AlongD::TAPS * AlongH::TAPS * AlongW::TAPS;
 static_assert(AlongD::ROLLED >= AlongH::ROLLED && AlongH::ROLLED >= AlongW::ROLLED, "rolled axes come first");
 
-// Tells the compiler that all lanes agree. Else a branch on the value would make it provide for a divided warp.
-DEVICE int same_in_warp(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-
 DEVICE i64 warp_number() { return (i64(blockIdx.x) * THREADS + threadIdx.x) / WARP; }
 
 // A round is as many consecutive tiles as a warp computes at once. Lanes that do not compute get a valid index too.

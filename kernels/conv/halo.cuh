@@ -124,9 +124,3 @@ DEVICE void copy_halo(const Halo& halo, u32 round, u32 target, const Source& arr
         copy_chunk<WARP / 2 * CHUNK_BYTES>(target, source + i64(late) * UNIT_BYTES, late < 0 ? 0 : CHUNK_BYTES);
     }
 }
-
-// There are two buffers. After this, the one that was being filled is ready, and nobody reads the other.
-DEVICE void await_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    publish_copies();
-}

@@ -71,10 +71,9 @@ struct Reader {
     u32 starts[STRIPS], own_rows, plane_bytes, group_bytes;
     bool uses_last;  // bricks often leave one strip over
 
-    // The shuffle tells the compiler that a warp's lanes agree, so descriptors can stay in uniform registers.
     DEVICE Reader(const Strips& strips, u32 plane_bytes, u32 first_column)
         : own_rows(own_filters()), plane_bytes(plane_bytes), group_bytes(strips.group_step * CHUNK_BYTES) {
-        const u32 first = __shfl_sync(ALL_LANES, first_column / 64, 0);
+        const u32 first = same_in_warp(first_column / 64);
         unrolled<STRIPS>([&](int i) { starts[i] = strips.starts[first + i]; });
         uses_last = first + STRIPS <= strips.count;
     }

@@ -14,6 +14,20 @@ template <int TO = 0, int FROM = 0> DEVICE void copy_chunk(u32 target, const voi
                  : "memory");
 }
 
+// Once each thread has waited for its own copies, this lets all threads read them.
+DEVICE void publish_copies() {
+#if WARPGROUPS
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+// For a kernel with two buffers. After this, the one that was being filled is ready, and nobody reads the other.
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    publish_copies();
+}
+
 #define MMA(SHAPE, TYPE) \
     asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE \
         ".f32 " \

@@ -107,7 +107,7 @@ struct Share {
     u32 filter_warp, own_row, first_stretch;
 
     DEVICE Share(const LineCorrelation& job) {
-        const u32 column = blockIdx.x / job.row_tiles, warp = own_warp();
+        const u32 column = blockIdx.x / job.row_tiles, warp = same_in_warp(threadIdx.x / WARP);
         group = column / job.sharers, first_brick = column % job.sharers,
         first_row = blockIdx.x % job.row_tiles * job.filter_warps.value * FILTERS;
         filter_warp = warp % job.filter_warps, own_row = first_row + filter_warp * FILTERS, first_stretch = warp / job.filter_warps * 8;
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
         do {
             channel += job.stage_channels;
             const bool is_last = channel >= job.channels;
-            await_lines();
+            await_copies();
             if (!is_last) copy(brick, phase, channel, both_buffers - ready);
             else if (next_brick < job.bricks.count) copy(next_brick, job.phases[next_number], 0, both_buffers - ready);
             const u32 end = min(step + phase.stage_steps.value, phase.first_step + phase.steps), own = kept(ready + stretch);

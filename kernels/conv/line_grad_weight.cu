@@ -51,7 +51,8 @@ struct Share {
     u32 own_row, own_line, first_step;  // within it
 
     DEVICE Share(const LineReduction& job) {
-        const u32 block = fresh(blockIdx.x), column = block / job.row_tiles, warp = own_warp(), team = warp / job.filter_warps;
+        const u32 block = fresh(blockIdx.x), column = block / job.row_tiles, warp = same_in_warp(threadIdx.x / WARP),
+                  team = warp / job.filter_warps;
         matrix = column / job.channel_tiles, group = matrix % job.groups;
         first_row = block % job.row_tiles * job.filter_warps.value * FILTERS;
         first_channel = column % job.channel_tiles * job.tile_channels, channels = min(job.tile_channels, job.channels - first_channel);
@@ -177,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
         for (u32 link = 0; link < job.chain_bricks && brick < job.bricks.count; link++) {
             const Place first = first_of(job.bricks, brick);
             brick += job.splits;
-            await_lines();
+            await_copies();
             if (brick < job.bricks.count) copy(brick, both_buffers - ready);
 #pragma unroll 1
             for (u32 step = share.first_step; step < job.steps; step += job.step_warps) {

@@ -119,12 +119,6 @@ DEVICE void copy_lines(const Lines& lines, const Place& first, u32 target, const
     }
 }
 
-// There are two buffers. After this, the one that was being filled is ready, and nobody reads the other.
-DEVICE void await_lines() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-}
-
 // The element of a line that a tap reads, counted from where its stretch starts. An input gradient has a SPREAD in the
 // place of a STRIDE, and each position meets only some of the taps.
 DEVICE constexpr int element_of(int position, int tap) { return (LEAD + position * STRIDE + tap * DILATION) / SPREAD; }
@@ -174,9 +168,6 @@ struct StretchPlace {
 DEVICE u32 paired(const Stretch& low, int low_at, const Stretch& high, int high_at) {
     return __byte_perm(low.words[low_at / 2], high.words[high_at / 2], (low_at % 2 ? 0x32 : 0x10) | (high_at % 2 ? 0x7600 : 0x5400));
 }
-
-// The shuffle tells the compiler that a warp's lanes agree. What follows from it can then stay in uniform registers.
-DEVICE u32 own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 // A warp has FILTERS rows of the result, eight for each of its products.
 constexpr int EIGHTS = FILTERS / 8;

@@ -10,14 +10,6 @@ template <int ROWS, int SKEW = 0> struct Planes {
     DEVICE static constexpr u32 at(u32 row, u32 half) { return row * CHUNK_BYTES + half * HALF; }
 };
 
-// Once each thread has waited for its own copies, this lets all threads read them.
-DEVICE void publish_copies() {
-#if WARPGROUPS
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    __syncthreads();
-}
-
 // Runs at least one stage through the ring; buffers are offsets in shared memory.
 //
 //     locate(stage)             works out where a stage comes from
