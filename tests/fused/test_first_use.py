@@ -388,6 +388,13 @@ def test_a_broken_packing_of_pending_values_is_never_used(machine, new, reason):
         packed_values("float16", False)
 
 
+def test_skipped_launches_leave_no_verdict_on_a_packing(machine, monkeypatch):
+    monkeypatch.setattr("gpulayers.cuda.launch.enqueue", lambda *_, **__: None)
+    with gl.options(algorithm="fused"), pytest.warns(RuntimeWarning, match="cannot be checked"):
+        packed_values("float16", False)
+    assert machine.verdicts() == []
+
+
 def test_the_check_covers_the_totals_of_a_packing(machine):
     from gpulayers.cuda.ops.conv import packing, term_checks
 

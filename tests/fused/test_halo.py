@@ -134,6 +134,15 @@ def test_one_launch_takes_all_phases(device, kernel, padding, workspace):
             support.assert_right(problem, "grad_input", "float16", plan)
 
 
+def test_the_last_piece_may_have_no_position_of_some_phases(device):
+    problem, workspace = support.problem_of((1, 5, 7, 23, 40), (20, 5, 3, 3, 3), (3, 1, 1), 1), 24_000
+    request = support.request_of(problem, "grad_input", "float16", workspace)
+    (job,) = planner.jobs_of(request, plan := support.narrowest_halo_plans(request, device)[0], device)
+    assert max(box.first[1] for box in job.boxes()) >= min(phase[0].positions for phase in job.phases)
+    with gl.options(workspace_bytes=workspace):
+        support.assert_right(problem, "grad_input", "float16", plan)
+
+
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize("width", [16, 13])
 def test_a_pass_in_pieces_stays_within_the_workspace(device, pass_name, width):

@@ -110,6 +110,17 @@ def test_sums_longer_than_a_chain_are_left_to_other_kernels():
     assert not plans(65)
 
 
+@pytest.mark.parametrize(("stride", "is_offered"), [((2, 2, 1), True), ((2, 3, 1), False)])
+def test_an_input_gradient_has_at_most_four_phases(stride, is_offered):
+    problem = support.problem_of((1, 4, 12, 12, 64), (8, 4, 3, 3, 3), stride, 1)
+    assert bool(planner.line_plans(support.request_of(problem, "grad_input", "float16"), H100)) == is_offered
+
+
+def test_a_weight_gradient_may_have_more_taps_than_a_warp_has_lines(device):
+    problem = support.problem_of((1, 2, 8, 9, 24), (5, 2, 6, 7, 3), padding=1)
+    support.assert_right(problem, "grad_weight", "float16", plan_for(problem, "grad_weight", device))
+
+
 @pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
 @pytest.mark.parametrize(("channels", "width", "takes_lines"), [(4, 155, True), (32, 155, False), (32, 160, True)])
 def test_only_very_narrow_layers_wait_for_odd_lines(pass_name, channels, width, takes_lines):

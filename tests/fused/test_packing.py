@@ -151,6 +151,30 @@ def test_tuning_tries_the_packed_plans_and_keeps_the_bits(monkeypatch):
     selection.forget_tuning()
 
 
+def test_tuning_covers_every_pass_of_a_unet_and_keeps_the_bits(monkeypatch):
+    """Tuning unfolds, so it meets the join whole. The step itself finds one half packed already."""
+    monkeypatch.setattr(selection, "gains_by_packing", lambda it, _, device: bool(planner.packed_plans(it, device)))
+    monkeypatch.setattr(selection, "tuned", {})
+    model, x, asked, plans_for = small_unet(), random(2, 16, 4, 8), [], selection.plans_for
+    with gl.options(compute_dtype="float16", workspace_bytes=2**27 + 1):  # options for which no plan is remembered
+        before, found = results(model, x), gl.autotune(model, x, candidates=1)
+        monkeypatch.setattr(selection, "plans_for", lambda it, *rest: asked.append(it) or plans_for(it, *rest))
+        assert_same(results(model, x), before)
+    selection.forget_tuning()
+    assert any(request.seam for request in asked)
+    assert {request.description for request in asked} == {each.description for each in found if not each.discarded}
+
+
+@pytest.mark.simulated
+def test_evaluation_takes_line_kernels_where_a_pack_would_do_no_other_work(cuda):
+    import cudasim
+
+    layers = (layer for _ in range(2) for layer in (gl.Conv3d(32, 32, 3, padding=1), gl.BatchNorm3d(32), gl.ReLU()))
+    with cudasim.profile(sample_blocks=1):
+        counts = launches(gl.Sequential(*layers).to(dtype="float16").eval(), cuda.empty((2, 32, 32, 32, 32), "float16"))
+    assert (counts["line_correlate"], counts["pack_term"], counts["normalize"]) == (2, 0, 0)
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize(("training", "workspace", "packs"), [(False, 2**22, 1), (False, 2**21, 0), (True, 2**21, 1)])
 def test_evaluation_packs_only_within_the_workspace(cuda, training, workspace, packs):

@@ -41,7 +41,7 @@ class Trial:
             "grad_input": (problem.output_shape, problem.weight_shape),
             "grad_weight": (problem.input_shape, problem.output_shape),
         }
-        self._request, self._extras = request, dict[str, Array]()
+        self._request = request
         self._operands = [random(generator, request.dtype, shape) for shape in shapes[request.pass_name]]
         shape = passes.result_shape(problem, request.pass_name)
         self._receiver = request.receiving and _random_receiver(generator, request.dtype, shape, request.receiving)
@@ -53,8 +53,6 @@ class Trial:
         trial, request = copy.copy(self), self._request
         count = 2 if request.pass_name == "grad_weight" else 1
         packed = [packing.packed(array, request.problem.groups, request.allow_tf32) for array in self._operands[:count]]
-        if request.seam:
-            trial._extras, packed[0] = {"early": packed[0][:, : request.seam]}, packed[0][:, request.seam :]
         trial._operands = [*packed, *self._operands[count:]]
         return trial
 
@@ -64,8 +62,8 @@ class Trial:
             if self._receiver:
                 return [passes.result_for(self._receiver, steps, first, second, bias[0] if bias else None)]
             if self._request.pass_name != "grad_weight":
-                return [steps.run(first, second, bias[0] if bias else None, **self._extras)]
-            dw, db = steps.run(first, second, True, **self._extras)
+                return [steps.run(first, second, bias[0] if bias else None)]
+            dw, db = steps.run(first, second, True)
         return [dw, bias_kernels.gradient(second.reshape(*second.shape[:2], -1)) if db is None else db]
 
     def fresh_results(self, steps: passes.Pass) -> list[Array]:
@@ -85,7 +83,7 @@ class Trial:
         if not (isinstance(steps, passes.Measuring) and steps.moments_shape):
             return True
         moments = cupy.asarray(np.full(steps.moments_shape, np.nan, np.float32))
-        y = steps.run(*self._operands, moments=moments, **self._extras)[0]  # type: ignore[misc]
+        y = steps.run(*self._operands, moments=moments)[0]  # type: ignore[misc]
         rows, (counts, means, squares) = y.reshape(len(y), -1), moments.get()[:, :, 0].astype(float)
         found = counts.sum(1), (counts * means).sum(1), (squares + counts * means**2).sum(1)
         wanted = [[np.sum(row**power) for power in range(3)] for row in (it.get().astype(float) for it in rows)]
