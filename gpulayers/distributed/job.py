@@ -106,15 +106,16 @@ class Job:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C comes twice: from the terminal and the launcher
             self._earlier_hook(kind, error, traceback)
         finally:
-            if _follows_interrupt(error):
-                self._end_by_interrupt()
+            if issubclass(kind, KeyboardInterrupt):
+                self._end_by_interrupt(f"rank {self.rank} was interrupted, by a user or by the launcher")
             elif not self.mpi.Is_finalized():
-                self._abort(f"rank {self.rank} raised {kind.__name__}: {error}".removesuffix(": "))
+                end = self._end_by_interrupt if isinstance(error.__context__, KeyboardInterrupt) else self._abort
+                end(f"rank {self.rank} raised {kind.__name__}: {error}".removesuffix(": "))
 
-    def _end_by_interrupt(self) -> None:
+    def _end_by_interrupt(self, reason: str) -> None:
         """A launcher may interrupt the survivors of a killed rank. An abort would keep it from naming that rank."""
         try:
-            self._announce(f"rank {self.rank} was interrupted, by a user or by the launcher")
+            self._announce(reason)
         finally:
             os._exit(128 + signal.SIGINT)  # mpiexec.gforker would take death by the signal itself for success
 
@@ -131,11 +132,6 @@ class Job:
             sys.stdout.flush()
             sys.stderr.flush()
         time.sleep(_PAUSE_SECONDS)
-
-
-def _follows_interrupt(error: BaseException | None) -> bool:
-    """Whether this is an interrupt, or was raised while the script cleaned up after one."""
-    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_interrupt(error.__context__))
 
 
 def _require_one_call(posts: dict[int, _Post]) -> None:

@@ -31,7 +31,6 @@ def uninterrupted(tmp_path_factory):
         ("raises", "gpulayers: rank 1 raised ZeroDivisionError: division by zero; ending all 2 ranks"),
         ("exits", "gpulayers: rank 1 exited while rank 0 was still training"),
         ("is killed", "signaled with Killed"),
-        ("is killed and the other raises", "signaled with Killed"),
         ("is interrupted", "gpulayers: rank 1 was interrupted"),
         ("is interrupted twice", "gpulayers: rank 1 was interrupted"),
         ("logs alone", "rank 0 called step (of 35 values) where rank 1 called mean after OSError('no data')"),
@@ -48,6 +47,26 @@ def test_a_failing_rank_ends_the_job_which_then_resumes(tmp_path, uninterrupted,
         assert describe(tmp_path / "net.safetensors").steps == 2
         assert scenario(how, tmp_path) == (0, "")
         np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "net.safetensors"), uninterrupted)
+
+
+def test_a_survivor_that_raises_hides_neither_its_error_nor_the_killed_rank(tmp_path):
+    output = scenario("is killed and the other raises", tmp_path)[1]
+    assert "rank 0 raised OSError: could not clean up" in output
+    assert "signaled with Killed" in output
+
+
+def test_an_error_after_an_interrupt_ends_no_other_rank_once_mpi_is_finalized():
+    script = """
+import sys, gpulayers as gl
+world = gl.distributed.init()
+try:
+    raise KeyboardInterrupt
+except KeyboardInterrupt:
+    sys.modules["mpi4py.MPI"].Finalize()
+    print("saved", 1 / (1 - world.rank))
+"""
+    output = launch(2, "numpy", "-c", script)[1]
+    assert ("saved 1.0" in output, "ZeroDivisionError" in output, "ending all" in output) == (True, True, False)
 
 
 def test_a_killed_rank_ends_a_job_that_a_shell_started_in_the_background(tmp_path):
