@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import gpulayers as gl
+from gpulayers.cuda.planner import selection
 from profiling import loopback
 from tests.support import device
 from tests.support.commands import run_python
@@ -63,6 +64,7 @@ def run(code):
                     exec(compile(block, "<example>", "exec"), namespace)
     finally:
         gl.set_options(**vars(options))
+        selection.forget_tuning()
     if missing := set(map(lacking, code)) - {None}:
         pytest.skip(f"the other blocks passed, but some need {' and '.join(sorted(missing))}")
 

@@ -355,4 +355,5 @@ def test_scratch_memory_stays_within_the_workspace(name, dtype):
 
 def test_a_pointwise_convolution_builds_no_columns():
     geometry = layer((3, 8, 24, 24, 24), 8, (1, 1, 1), padding=0)
+    peak_scratch(geometry, "float32")  # a process's first convolution imports modules
     assert peak_scratch(geometry, "float32") < 8 * 24**3 * 4 // 4
